@@ -1,0 +1,98 @@
+"""The job record: all that the supervisor, `resume`, `why` and `compare` need to know about a job."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+FORMAT = 1
+
+_Part = TypeVar("_Part", "Code", "CheckpointSettings", "Settings", "JobRecord")
+
+
+class RecordError(ValueError):
+    """The record is damaged, or a later release wrote it."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a bundle holds. Paths are relative to its root."""
+
+    sha256: str
+    entrypoint: str
+    requirements: list[str] = field(default_factory=list)
+    requirements_file: str | None = None
+    wheels: list[str] = field(default_factory=list)
+    logged_metrics: list[str] = field(default_factory=list)
+    git_revision: str | None = None
+    git_dirty: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """Where and how often a run saves. `uri` is s3://, or file:// in a local run, and ends in a slash."""
+
+    uri: str | None = None
+    sync: str = "managed"
+    every_steps: int | None = None
+    every_seconds: float | None = 300.0
+    keep: int = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of the spec that acts inside the container, in plain units."""
+
+    distribution: str = "ddp"
+    processes_per_host: int | None = None  # None: one per GPU, or one without GPUs
+    argument_style: str = "flags"
+    hyperparameter_order: list[str] = field(default_factory=list)  # the values are the request's, so a tuner's count
+    args: list[str] = field(default_factory=list)
+    env_names: list[str] = field(default_factory=list)  # the variables that the spec sets
+    secrets: dict[str, str] = field(default_factory=dict)  # variable -> "secret-id" or "secret-id#key"
+    codeartifact: str | None = None  # the ARN of a repository that pip installs from
+    scaling: dict[str, Any] = field(default_factory=dict)  # the keys that the spec sets under `scaling`
+    checkpoints: CheckpointSettings = field(default_factory=CheckpointSettings)
+    spot: bool = False
+    stall_seconds: float | None = None
+    volume_gb: int | None = None
+    region: str | None = None
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """One job. `run` names the first job of its line of restarts, resumes and fallbacks."""
+
+    name: str
+    run: str
+    code: Code
+    settings: Settings = field(default_factory=Settings)
+    spec: dict[str, Any] = field(default_factory=dict)
+    bundle_uri: str = ""
+    image: str = ""
+    baked: bool = False
+    parent: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> JobRecord:
+        try:
+            stored = json.loads(text)
+            newer = stored["format"] > FORMAT
+            if not newer:
+                checkpoints = _lenient(CheckpointSettings, stored["settings"]["checkpoints"])
+                settings = _lenient(Settings, {**stored["settings"], "checkpoints": checkpoints})
+                return _lenient(cls, {**stored, "code": _lenient(Code, stored["code"]), "settings": settings})
+        except (ValueError, KeyError, TypeError) as error:
+            raise RecordError(f"the job record is damaged: {error!r}") from error
+        raise RecordError(
+            f"the job record has format {stored['format']}, and this release reads {FORMAT}. Upgrade launch."
+        )
+
+
+def _lenient(part: type[_Part], stored: dict[str, Any]) -> _Part:
+    """Drops unknown keys, so that a later release can add some within one format."""
+    return part(**{each.name: stored[each.name] for each in fields(part) if each.name in stored})

@@ -1,0 +1,42 @@
+"""Keeps every test, and every process that it starts, away from real credentials and outside addresses."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.offline import sitecustomize as offline
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+_SUPPORT = Path(__file__).parent / "support"
+_KEPT = ("LAUNCH_BASE_IMAGE", "LAUNCH_SMALL_IMAGE", "LAUNCH_REQUIRE_DOCKER")
+
+for _name in [name for name in os.environ if name.startswith(("AWS_", "LAUNCH_", "SM_", "SAGEMAKER_"))]:
+    if _name not in _KEPT:
+        del os.environ[_name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    # A closed loopback port, until a fixture points this at a server of its own.
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    SAGEMAKER_USER_CONFIG_OVERRIDE=str(_SUPPORT / "sdk_without_telemetry.yaml"),
+    SAGEMAKER_SUPPRESS_V2_WARNING="1",
+    PIP_NO_INDEX="1",
+    PYTHONPATH=str(_SUPPORT / "offline"),
+)
+offline.refuse_outside_addresses()
+
+
+@pytest.fixture(autouse=True)
+def launch_home(tmp_path_factory, monkeypatch):
+    """An empty LAUNCH_HOME for each test."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("LAUNCH_HOME", str(home))
+    return home

@@ -1,0 +1,28 @@
+"""On PYTHONPATH in tests, so that no Python process can look up or reach anything but this machine."""
+
+import os
+import sys
+
+
+def _is_this_machine(host):
+    host = os.fsdecode(host or "")
+    return host in ("", "localhost", "::1", "::", "0.0.0.0", os.uname().nodename) or host.startswith("127.")
+
+
+def _audit(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if not _is_this_machine(host):
+        raise OSError(f"tests may not reach {host}")
+
+
+def refuse_outside_addresses():
+    sys.addaudithook(_audit)
+
+
+if __name__ == "sitecustomize":
+    refuse_outside_addresses()
