@@ -1,0 +1,27 @@
+"""Arguments and flags that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def _job_names(incomplete: str) -> list[str]:
+    from launcher.client.find import known_names
+
+    return [name for name in ("last", *known_names()) if name.startswith(incomplete)]
+
+
+_JOB_HELP = "A job's name, a unique prefix of one, or `last`."
+
+SpecArgument = Annotated[Path, typer.Argument(metavar="SPEC", help="The job's YAML file.", show_default=False)]
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_job_names)]
+JobArguments = Annotated[list[str], typer.Argument(metavar="JOB...", help=_JOB_HELP, autocompletion=_job_names)]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the spec. Repeatable.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and all else on stderr.")]
+RegionOption = Annotated[str | None, typer.Option("--region", help="The AWS region.")]
+ProfileOption = Annotated[str | None, typer.Option("--profile", help="The AWS profile.")]

@@ -1,0 +1,1 @@
+"""What each command does, over both back ends."""

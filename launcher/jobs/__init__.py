@@ -1,0 +1,1 @@
+"""The Job that both back ends give, and what is read from its log."""

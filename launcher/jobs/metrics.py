@@ -1,0 +1,38 @@
+"""Finds metrics in log lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from launcher.jobs.logs import LogLine
+from launcher.runtime.lines import parse_metrics
+
+# `status` must stay quick on a log of any length.
+RECENT_LINES = 10_000
+
+
+class MetricReader:
+    """Reads `job.log`'s lines and the spec's regexes."""
+
+    def __init__(self, regexes: Mapping[str, str]) -> None:
+        self._patterns = {name: re.compile(regex) for name, regex in regexes.items()}
+
+    def read(self, text: str) -> tuple[int | None, dict[str, float]]:
+        """The line's step, where it has one, and its values."""
+        step, values = parse_metrics(text) or (None, {})
+        for name, pattern in self._patterns.items():
+            for match in pattern.finditer(text):
+                with suppress(ValueError, TypeError):
+                    values[name] = float(match[1].rstrip(",;"))
+        return step, values
+
+
+def last_values(newest_first: Iterable[LogLine], regexes: Mapping[str, str]) -> dict[str, float]:
+    reader = MetricReader(regexes)
+    last: dict[str, float] = {}
+    for line in islice(newest_first, RECENT_LINES):
+        last = reader.read(line.text)[1] | last
+    return dict(sorted(last.items()))

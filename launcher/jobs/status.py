@@ -1,0 +1,54 @@
+"""A job's state, in SageMaker's words on both back ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from launcher.errors import Exit
+
+Backend = Literal["local", "sagemaker"]
+TIME_LIMITS = ("MaxRuntimeExceeded", "MaxWaitTimeExceeded")
+_EXITS = {"Completed": Exit.DONE, "Failed": Exit.FAILED, "Stopped": Exit.STOPPED, "Deleting": Exit.STOPPED}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One of SageMaker's secondary statuses: Starting, Pending, Downloading, Training, Interrupted, Uploading..."""
+
+    name: str
+    started: float
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Status:
+    """Times are seconds since the epoch. What is not known is None."""
+
+    name: str
+    backend: Backend
+    status: str  # InProgress, Stopping, Completed, Failed or Stopped
+    phase: str | None = None
+    failure_reason: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    checkpoint_step: int | None = None
+    checkpoint_time: float | None = None
+    interruptions: int = 0
+    instance_type: str | None = None
+    instance_count: int | None = None
+    spot: bool = False
+    created: float | None = None
+    ended: float | None = None
+    training_seconds: float | None = None
+    billable_seconds: float | None = None
+    cost: float | None = None  # US dollars billed
+    spot_saving: float | None = None  # as a share of the on-demand cost
+    phases: list[Phase] = field(default_factory=list)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in _EXITS
+
+    @property
+    def exit_code(self) -> Exit:
+        return _EXITS.get(self.status, Exit.DONE)

@@ -1,0 +1,1 @@
+"""The source bundle and the container image."""

@@ -1,0 +1,1 @@
+"""A JobSpec to the exact request, offline."""

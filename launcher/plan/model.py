@@ -1,0 +1,60 @@
+"""A plan, and what must be looked up before one can be made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.plan.locations import Locations
+from launcher.runtime.record import JobRecord
+from launcher.runtime.scaling import Scaling
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that planning needs from outside the spec, so that planning itself is pure."""
+
+    name: str  # from names.job_name
+    locations: Locations
+    region: str = "us-east-1"
+    role: str = "arn:aws:iam::000000000000:role/ROLE"
+    image: str | None = None  # a built or local image; None takes the spec's
+    baked: bool = False  # that image holds the bundle and the requirements
+    input_uris: Mapping[str, str] = field(default_factory=dict)  # channel -> where its local files were uploaded
+    hourly_prices: Mapping[str, float] = field(default_factory=dict)  # instance type -> dollars, where known
+    local_gpus: int = 0  # on each host of a local cluster
+    run: str | None = None  # these three continue an earlier job's run
+    parent: str | None = None
+    checkpoint_uri: str | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """On-demand US dollars for the whole cluster; None where the price is unknown."""
+
+    hourly: float | None
+    worst_case: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The exact CreateTrainingJob request. `record` must be at `record_uri`, and the bundle at
+    `record.bundle_uri`, before it is sent."""
+
+    request: dict[str, Any]
+    record: JobRecord
+    record_uri: str
+    hosts: int
+    processes_per_host: int | None  # None where the instance type, and so its GPU count, is unknown
+    scaling: Scaling
+    cost: Cost
+    warnings: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def world_size(self) -> int | None:
+        return self.processes_per_host and self.hosts * self.processes_per_host

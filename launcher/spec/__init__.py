@@ -1,0 +1,1 @@
+"""YAML and `--set` to a validated JobSpec."""

@@ -1,0 +1,38 @@
+"""Remembers where each value of a spec was written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.errors import Problem
+
+Key = str | int
+KeyPath = tuple[Key, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    where: str  # file:line, or the flag or variable
+    folders: tuple[Path, ...] = ()  # where a relative path is looked for, in order
+
+
+@dataclass
+class Origins:
+    known: dict[KeyPath, Origin] = field(default_factory=dict)
+
+    def of(self, path: KeyPath) -> Origin:
+        """The origin of a key, or of the nearest key above it that was written down."""
+        for length in range(len(path), -1, -1):
+            if path[:length] in self.known:
+                return self.known[path[:length]]
+        return Origin("")
+
+    def problem(self, path: KeyPath, message: str) -> Problem:
+        return Problem(self.of(path).where, dotted(path), message)
+
+
+def dotted(path: KeyPath) -> str:
+    """A key as `--set` spells it."""
+    parts = (f"[{key}]" if isinstance(key, int) else f'."{key}"' if "." in key else f".{key}" for key in path)
+    return "".join(parts).removeprefix(".")
