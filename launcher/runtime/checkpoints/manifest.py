@@ -1,0 +1,88 @@
+"""The manifest: written last, it makes a folder of files a checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+MANIFEST_FILE = "manifest.json"
+STATE_FILE = "state.json"
+
+_FOLDER = re.compile(r"step-(\d+)-[0-9a-f]{8}")
+_FILE = re.compile(r"\w[\w.-]*")
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be saved, or the run cannot go on from those that exist."""
+
+
+class Damaged(CheckpointError):
+    """One checkpoint is unusable. An older one may do."""
+
+
+def folder_name(step: int, attempt: str) -> str:
+    """Each attempt has names of its own, so a step that is saved again never mixes with or replaces the first."""
+    return f"step-{step:09d}-{attempt}"
+
+
+def step_of(folder: str) -> int | None:
+    name = _FOLDER.fullmatch(folder)
+    return int(name[1]) if name else None
+
+
+def tensor_file(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+@dataclass(frozen=True)
+class FileFacts:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> FileFacts:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+            return cls(file.tell(), digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int  # optimizer steps finished
+    time: float
+    run: str | None
+    milestone: bool
+    follows: int | None  # the newest step that was known to be stored when this one was written
+    files: dict[str, FileFacts]
+
+    def to_json(self) -> bytes:
+        body = {"format": FORMAT, **asdict(self)}
+        return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Manifest:
+        try:
+            body = json.loads(data)
+            if body["format"] > FORMAT:
+                raise CheckpointError(
+                    f"a checkpoint has format {body['format']}, and this release reads {FORMAT}. Upgrade launch."
+                )
+            if body.pop("checksum") != _checksum(body):
+                raise Damaged(f"{MANIFEST_FILE} does not match its checksum")
+            body["files"] = {name: FileFacts(each["size"], each["sha256"]) for name, each in body["files"].items()}
+            if not all(map(_FILE.fullmatch, body["files"])):
+                raise Damaged(f"{MANIFEST_FILE} names a file outside its folder")
+            return cls(**{each.name: body[each.name] for each in fields(cls)})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{MANIFEST_FILE} cannot be read ({error})") from error
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
