@@ -1,0 +1,109 @@
+"""Turns what botocore raises into one message that says what to do next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from launcher.errors import ServiceError
+
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_REJECTED = {
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "InvalidSignatureException",
+    "InvalidToken",
+    "SignatureDoesNotMatch",
+    "UnrecognizedClientException",
+}
+_DENIED = {"403", "AccessDenied", "AccessDeniedException", "AllAccessDisabled", "UnauthorizedOperation"}
+_THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "TooManyRequestsException"}
+_ABSENT = {"404", "NoSuchBucket", "NoSuchEntity", "NoSuchKey", "ResourceNotFound", "ResourceNotFoundException"}
+_QUOTA = re.compile(r"limit '(.+?)' is (\d+) \w+, with current utilization of (\d+) \w+ and a request delta of (\d+)")
+_SIGN_IN = "Sign in again (`aws sso login` or `aws configure`), or choose another profile with --profile."
+
+
+class AwsError(ServiceError):
+    """AWS answered, and refused. `code` and `reason` are its own words."""
+
+    def __init__(self, message: str, code: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+
+    @property
+    def denied(self) -> bool:
+        return self.code in _DENIED
+
+    @property
+    def absent(self) -> bool:
+        return self.code in _ABSENT
+
+
+class NoAccess(ServiceError):
+    """No call can succeed: there is no region, the credentials are missing or bad, or AWS does not answer."""
+
+
+@contextmanager
+def translated(action: str, region: str | None = None, parameters: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Raises AwsError or NoAccess in place of botocore's errors. `action` is like `s3:PutObject`."""
+    from botocore import exceptions
+
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _refusal(error.response.get("Error", {}), action, region, parameters or {}) from error
+    except exceptions.NoCredentialsError as error:
+        raise NoAccess(
+            "found no AWS credentials. Run `aws configure` or `aws sso login`, or pass --profile. "
+            "`launch local` needs none."
+        ) from error
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        endpoint = urlsplit(error.kwargs.get("endpoint_url") or "").netloc.rpartition("@")[2] or "AWS"
+        raise NoAccess(
+            f"could not reach {endpoint} for {action} ({type(error).__name__}). "
+            "Check the network, the region, and any proxy or AWS_ENDPOINT_URL setting."
+        ) from error
+    except exceptions.ParamValidationError as error:
+        raise AwsError(f"{action}: {error}", "ValidationException", str(error)) from error
+    except (exceptions.IncompleteReadError, exceptions.FlexibleChecksumError) as error:
+        raise AwsError(f"{action}: the transfer was damaged: {error}. Try again.") from error
+    except exceptions.InvalidRegionError as error:
+        raise NoAccess(f"{region!r} is not an AWS region. They look like us-east-1.") from error
+    except exceptions.BotoCoreError as error:
+        # What is left comes from reading profiles and fetching credentials.
+        raise NoAccess(f"the AWS settings are not usable: {str(error).rstrip('.')}. {_SIGN_IN}") from error
+
+
+def _refusal(error: Mapping[str, Any], action: str, region: str | None, parameters: Mapping[str, Any]) -> ServiceError:
+    code = str(error.get("Code") or "")
+    reason = str(error.get("Message") or "").rstrip(". ")
+    if code in _EXPIRED:
+        return NoAccess(f"the AWS credentials have expired. {_SIGN_IN}")
+    if code in _REJECTED:
+        return NoAccess(f"AWS rejected the credentials ({code}): {reason}. {_SIGN_IN}")
+    if "Bucket" in parameters:
+        action += f" on s3://{parameters['Bucket']}/{parameters.get('Key') or parameters.get('Prefix') or ''}"
+    if code in _DENIED:
+        message = f"AWS denied {action}: {reason}. `launch doctor` prints the policies that launch needs."
+    elif code in _THROTTLED:
+        message = f"AWS kept throttling {action} in {region}. Try again in a minute."
+    elif code == "ResourceLimitExceeded":
+        message = _quota_advice(reason, region)
+    else:
+        message = f"{action} failed in {region} ({code}): {reason}."
+    return AwsError(message, code, reason)
+
+
+def _quota_advice(reason: str, region: str | None) -> str:
+    ask = f"Ask for more in the Service Quotas console, under Amazon SageMaker in {region}"
+    if not (found := _QUOTA.search(reason)):
+        return f"a SageMaker quota is used up in {region}: {reason}. {ask}."
+    limit, used, needed = map(int, found.groups()[1:])
+    facts = f"the quota '{found[1]}' is {limit} in {region}"
+    if needed > limit:
+        return f"{facts}, and this job needs {needed}. {ask}, or choose another instance type."
+    return f"{facts}, with {used} in use, and this job needs {needed}. Wait for other jobs to end (`launch list`)."
