@@ -1,0 +1,115 @@
+"""The checks of the role and the inputs. They are cheap enough to run before every submit."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from launcher.aws.errors import AwsError
+from launcher.aws.findings import Check, Finding, run_checks
+from launcher.errors import ServiceError
+
+if TYPE_CHECKING:
+    from launcher.aws.account import Account
+    from launcher.spec.model import JobSpec
+
+SAGEMAKER_SERVICE = "sagemaker.amazonaws.com"
+_PATIENCE_SECONDS = 15
+# Consoles and sync tools leave empty objects that stand for folders. They sort before the files in them.
+_FOLDER_MARKERS = 20
+
+log = logging.getLogger(__name__)
+
+
+def check_before_submit(account: Account, spec: JobSpec) -> None:
+    """Raises if the job is sure to fail. One call for the role and one for each input in S3, all at once."""
+    checks = {"role": partial(check_role, account, account.role_arn(spec)), **input_checks(account, spec)}
+    problems: dict[str, str] = {}
+    for name, finding in run_checks(checks, _PATIENCE_SECONDS).items():
+        key = ("aws", "role") if name == "role" else ("inputs", name.removeprefix("input "))
+        if finding.state == "warning":
+            log.warning("%s", spec.problem(key, f"{finding.message} {finding.remedy}"))
+        elif finding.state == "failed" and finding.remedy:
+            problems[name] = str(spec.problem(key, f"{finding.message} {finding.remedy}"))
+        elif finding.state == "failed":
+            # No credentials or no network: every check says the same, and the spec is not at fault.
+            raise ServiceError(finding.message)
+    if problems:
+        raise ServiceError("\n".join(problems.values()))
+
+
+def check_role(account: Account, arn: str) -> Finding:
+    """Whether the role exists, and whether SageMaker may assume it."""
+    name = arn.rpartition("/")[2]
+    try:
+        role = account.client("iam").get_role(RoleName=name)["Role"]
+    except AwsError as error:
+        if error.absent:
+            remedy = "Correct it, or create it with the policies that `launch doctor` prints."
+            return Finding("failed", f"this account has no role named {name}.", remedy)
+        raise
+    if role["Arn"] != arn:
+        return Finding(
+            "failed",
+            f"{arn} is not a role of this account.",
+            f"Write {role['Arn']}, or use the other account's profile.",
+        )
+    if not _trusts_sagemaker(role.get("AssumeRolePolicyDocument")):
+        # Only a warning: IAM has more ways to say it than this reading knows, and SageMaker refuses at once anyway.
+        remedy = "Give it the trust policy that `launch doctor` prints, with `aws iam update-assume-role-policy`."
+        return Finding("warning", f"the role {name} does not trust {SAGEMAKER_SERVICE}.", remedy)
+    return Finding("ok", f"{arn}, which SageMaker may assume")
+
+
+def _trusts_sagemaker(policy: Any) -> bool:
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    effects = set()
+    for statement in listed(policy.get("Statement", [])) if isinstance(policy, dict) else []:
+        principal = statement.get("Principal", {})
+        named = principal == "*" or SAGEMAKER_SERVICE in listed(principal.get("Service"))
+        assumes = {"*", "sts:*", "sts:assumerole"} & {action.lower() for action in listed(statement.get("Action", []))}
+        if named and assumes and not (statement.get("Effect") == "Deny" and "Condition" in statement):
+            effects.add(statement.get("Effect"))
+    return effects == {"Allow"}
+
+
+def input_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
+    """One for each input in S3. The spec's substitutions must have been made."""
+    return {
+        f"input {name}": partial(check_input, account, each.uri, spec.resources.instance_count if each.sharded else 1)
+        for name, each in spec.inputs.items()
+        if each.uri and each.uri.startswith("s3://")
+    }
+
+
+def check_input(account: Account, uri: str, shares: int) -> Finding:
+    """Whether the prefix is in the job's region, and has a file for each of the hosts that divide it."""
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    try:
+        page = account.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=shares + _FOLDER_MARKERS)
+    except AwsError as error:
+        if error.absent:
+            return Finding("failed", f"there is no bucket {bucket}.", "Correct the URI, or upload the data first.")
+        raise
+    if misplaced := misplaced_bucket(account, bucket, page):
+        return misplaced
+    files = sum(not item["Key"].endswith("/") for item in page.get("Contents", []))
+    if page.get("IsTruncated") or files >= shares:
+        return Finding("ok", uri)
+    if not files:
+        remedy = "Correct the URI, or upload the data: `aws s3 sync FOLDER URI`. A local path is uploaded for you."
+        return Finding("failed", f"{uri} holds no files.", remedy)
+    message = f"{uri} is sharded among {shares} hosts, but has files for only {files}."
+    return Finding("warning", message, "Split the data into more files, or remove `sharded`.")
+
+
+def misplaced_bucket(account: Account, bucket: str, response: dict[str, Any]) -> Finding | None:
+    """SageMaker takes only buckets of the job's region, which S3 names in its answer to a listing."""
+    region = response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", account.region)
+    if region == account.region:
+        return None
+    message = f"the bucket {bucket} is in {region}, and the job would run in {account.region}."
+    return Finding("failed", message, f"Pass --region {region}, or use a bucket in {account.region}.")
