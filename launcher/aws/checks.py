@@ -1,0 +1,134 @@
+"""The checks that only `launch doctor` makes. Those that `submit` makes too are in preflight.py."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from launcher.aws.ecr import EcrImage, find_digest
+from launcher.aws.errors import AwsError
+from launcher.aws.findings import Finding
+from launcher.aws.optional import impatient_client
+from launcher.aws.preflight import misplaced_bucket
+from launcher.aws.prices import hourly_prices
+from launcher.plan.images import base_image
+
+if TYPE_CHECKING:
+    from launcher.aws.account import Account
+    from launcher.spec.model import JobSpec
+
+
+def check_bucket(account: Account) -> Finding:
+    bucket, default = account.bucket, account.uses_default_bucket
+    # Anyone can take the default bucket's name, since it is made of a region and an account number.
+    owner = {"ExpectedBucketOwner": account.account_id} if default else {}
+    try:
+        page = account.client("s3").list_objects_v2(Bucket=bucket, Prefix="launch/", MaxKeys=1, **owner)
+    except AwsError as error:
+        if error.absent and default:
+            return Finding("ok", f"{bucket}, which the first submit will create")
+        if error.absent:
+            remedy = f"Correct aws.bucket, or create it: `aws s3 mb s3://{bucket} --region {account.region}`."
+            return Finding("failed", f"there is no bucket {bucket}.", remedy)
+        if error.denied and default:
+            remedy = "If submit is refused too, set aws.bucket or LAUNCH_BUCKET to a bucket of your own."
+            return Finding("unknown", f"{bucket} may not be listed, or belongs to another account.", remedy)
+        raise
+    return misplaced_bucket(account, bucket, page) or Finding("ok", bucket)
+
+
+def check_image(account: Account, spec: JobSpec) -> Finding:
+    uri = base_image(spec, account.region)
+    own = spec.image.uri is not None
+    image = EcrImage.parse(uri)
+    if image is None:
+        return Finding("unknown", f"{uri} is not in ECR, so it was not looked up.")
+    if own and image.region != account.region:
+        message = f"{uri} is in {image.region}, and the job would run in {account.region}."
+        return Finding("failed", message, f"Push it to {account.region}, or pass --region {image.region}.")
+    if find_digest(account, image):
+        return Finding("ok", uri)
+    if own or spec.image.base:
+        remedy = f"Push it, or correct image.{'uri' if own else 'base'}."
+        return Finding("failed", f"there is no image {uri}.", remedy)
+    message = f"ECR does not show {uri}, which AWS's own tables list."
+    return Finding("unknown", message, "If a job cannot pull it either, choose another image.pytorch.")
+
+
+def check_secret(account: Account, reference: str) -> Finding:
+    """Never reads the value."""
+    name = reference.partition("#")[0]
+    try:
+        account.client("secretsmanager").describe_secret(SecretId=name)
+    except AwsError as error:
+        if error.absent:
+            remedy = f"Correct it, or create it: `aws secretsmanager create-secret --name {name}`."
+            return Finding("failed", f"Secrets Manager has no secret {name} in {account.region}.", remedy)
+        raise
+    return Finding("ok", name)
+
+
+def check_price(account: Account, spec: JobSpec) -> Finding:
+    """Also fills the cache that `launch plan` reads offline."""
+    resources = spec.resources
+    types = [resources.instance_type, *(each.instance_type for each in resources.fallback if each.instance_type)]
+    dollars = resources.hourly_price or hourly_prices(account, types, refresh=True).get(resources.instance_type)
+    if dollars:
+        return Finding("ok", f"${dollars:g} an hour for each {resources.instance_type}, on demand")
+    message = f"AWS's price list gave no price for {resources.instance_type} in {account.region}."
+    return Finding("unknown", message, "Allow pricing:GetProducts, or set resources.hourly_price.")
+
+
+def check_quota(account: Account, spec: JobSpec) -> Finding:
+    """Compares each choice of capacity with its quota. What other jobs hold at the moment is not counted."""
+    if spec.resources.training_plan:
+        return Finding("unknown", "a training plan has quotas of its own, which were not looked up.")
+    choices = _needs(spec)
+    limits = _quotas(account, {name for needs in choices for name in needs})
+    short = [
+        [
+            f"'{name}' is {limits[name]}, and the job needs {count}"
+            for name, count in needs.items()
+            if limits.get(name, count) < count
+        ]
+        for needs in choices
+    ]
+    if any(short):
+        remedy = (
+            f"Ask for more in the Service Quotas console, under Amazon SageMaker in {account.region}, "
+            "or choose another instance type."
+        )
+        message = "; ".join(dict.fromkeys(fact for facts in short for fact in facts))
+        return Finding("failed" if all(short) else "warning", f"{message}.", remedy)
+    if unlisted := [name for needs in choices for name in needs if name not in limits]:
+        message = f"Service Quotas lists no '{unlisted[0]}' in {account.region}."
+        return Finding("unknown", message, "Check that SageMaker offers the type there.")
+    return Finding("ok", "; ".join(f"'{name}' is {limit}" for name, limit in limits.items()))
+
+
+def _needs(spec: JobSpec) -> list[dict[str, int]]:
+    """For each choice of capacity, the instances that it needs under each quota."""
+    resources, on_spot = spec.resources, spec.spot is not None
+    choices = [(resources.instance_type, resources.instance_count, on_spot)] + [
+        (
+            each.instance_type or resources.instance_type,
+            each.instance_count or resources.instance_count,
+            on_spot if each.spot is None else each.spot,
+        )
+        for each in resources.fallback
+    ]
+    return [
+        {f"{name} for {'spot ' if spot else ''}training job usage": count}
+        | ({f"{name} for training warm pool usage": count} if resources.keep_alive else {})
+        for name, count, spot in choices
+    ]
+
+
+def _quotas(account: Account, names: set[str]) -> dict[str, int]:
+    """The API finds a quota only by a code that no table offers, so the list is read until all names are seen."""
+    limits = {}
+    pages = impatient_client(account, "service-quotas").get_paginator("list_service_quotas")
+    for page in pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100}):
+        limits |= {quota["QuotaName"]: int(quota["Value"]) for quota in page["Quotas"] if quota["QuotaName"] in names}
+        if len(limits) == len(names):
+            break
+    return limits
