@@ -1,0 +1,192 @@
+"""Watches one host's ranks and its peers, from the ranks' start until every host has ended."""
+
+from __future__ import annotations
+
+import math
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from launcher.runtime.layout import STOPPED_EXIT_CODE
+from launcher.runtime.supervisor import postmortem, processes
+from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.evidence import Evidence
+from launcher.runtime.supervisor.failures import Failure, FailureFile, root_cause
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.peers import Message, Peers
+from launcher.runtime.supervisor.ranks import Rank, Starter
+from launcher.runtime.supervisor.stalls import Watchdog
+
+_TICK_SECONDS = 0.1
+# A rank that closes its process group in a `finally` fails its peers before its own error is known.
+_REAL_CAUSE_SECONDS = 5.0
+_WIND_DOWN_SECONDS = 10.0
+_PEER_ANSWER_SECONDS = 30.0
+
+
+class Attempt:
+    def __init__(
+        self, host: Host, peers: Peers, console: Console, evidence: Evidence, guardian: processes.Guardian
+    ) -> None:
+        self._host = host
+        self._peers = peers
+        self._console = console
+        self._evidence = evidence
+        self._guardian = guardian
+        self._selector = selectors.DefaultSelector()
+        self._starter = Starter(host, evidence.scratch, self._selector, console)
+        self._ranks = self._starter.ranks
+        seconds = host.settings.stall_seconds
+        self._watchdog = Watchdog(host, seconds, self._ranks, console, peers.tell) if seconds else None
+        self._kills_at_start = postmortem.out_of_memory_kills()
+        self._guarded: set[Rank] = set()
+        self._examined: set[Rank] = set()
+        self._terminate_at = self._kill_at = math.inf
+
+        self.stopped_at: float | None = None
+        self.failures: list[Failure] = []
+        self.endings: dict[str, Message] = {}
+        self.lost: set[str] = set()
+
+    def start(self, arguments: list[str], environment: dict[str, str]) -> None:
+        sample_seconds = self._watchdog.sample_seconds if self._watchdog else None
+        self._guardian.watch_group(self._starter.start(arguments, environment, sample_seconds))
+
+    def watch(self, signalled: Callable[[], bool]) -> None:
+        """Returns when no rank of any host is left. Until then no host exits, for that would end the whole job."""
+        self._peers.listen(self._selector, self._hear)
+        while self._awaited():
+            for key, _ in self._selector.select(_TICK_SECONDS):
+                key.data()
+            processes.reap(self._starter.process)
+            if signalled():
+                self._stop("received SIGTERM")
+            self._check_ranks()
+            if self._terminate_at == math.inf:
+                self._check_health()
+            self._wind_down()
+        for rank in self._ranks:
+            rank.flush()
+
+    def fail(self, failure: Failure) -> None:
+        """Records a failure on this host, and tells the others if it could be the root cause."""
+        failure = failure.for_publication(self._console.mask)
+        self._console.event("failure", **asdict(failure))
+        own = [each for each in self.failures if each.host == self._host.name]
+        if root_cause([*own, failure]) is failure:
+            self._peers.tell("failure", failure=asdict(failure))
+        self._learn(failure)
+
+    def _awaited(self) -> list[str]:
+        # All news comes through the first host.
+        names = self._host.names if self._peers.joined and self._host.names[0] not in self.lost else [self._host.name]
+        return [name for name in names if name not in self.endings and name not in self.lost]
+
+    def _hear(self, message: Message) -> None:
+        what, sender = message["what"], message["host"]
+        if self._watchdog:
+            self._watchdog.hear(message)
+        if what == "failure":
+            self._learn(Failure(**message["failure"]))
+        elif what == "stop":
+            self._stop(f"{sender} is stopping", tell=False)
+        elif what == "ended":
+            self.endings[sender] = message
+        elif what == "lost" and (sender in self._awaited() or (sender == self._host.names[0] and self._awaited())):
+            self._lose(sender)
+
+    def _lose(self, name: str) -> None:
+        self.lost.add(name)
+        if self._host.settings.spot:
+            self._stop(f"lost {name}, which may have been reclaimed", tell=False)
+        elif not self.stopped_at:
+            message = f"{name} went away without a word: it was killed, crashed, or lost its network"
+            failure = Failure(name, message, knock_on=True, kind="network")
+            self._console.event("failure", **asdict(failure))
+            self._learn(failure)
+            self._end_ranks(after=0, within=_WIND_DOWN_SECONDS)
+
+    def _learn(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        # Written at once, in case the platform ends this container first.
+        FailureFile(self._host.layout).write(root_cause(self.failures))
+        if not self.stopped_at:
+            self._end_ranks(after=_REAL_CAUSE_SECONDS if failure.knock_on else 0, within=_WIND_DOWN_SECONDS)
+
+    def _stop(self, reason: str, *, tell: bool = True) -> None:
+        if self.stopped_at or any(not failure.knock_on for failure in self.failures):
+            return
+        self.stopped_at = time.monotonic()
+        grace = self._host.grace_seconds
+        self._console.say(f"{reason}; the ranks have {grace:g} s to save and leave")
+        if tell:
+            self._peers.tell("stop")
+        # A moment is kept back to say who did not make it.
+        self._terminate_at, self._kill_at = self.stopped_at, self.stopped_at + grace - min(1.0, grace / 20)
+
+    def _end_ranks(self, *, after: float, within: float) -> None:
+        self._terminate_at = min(self._terminate_at, time.monotonic() + after)
+        self._kill_at = min(self._kill_at, self._terminate_at + within)
+
+    def _check_ranks(self) -> None:
+        for rank in self._ranks:
+            if rank.group and rank not in self._guarded:
+                self._guarded.add(rank)
+                self._guardian.watch_group(rank.group)
+            # A Python rank that has raised may never exit. A shell may survive the errors of its commands.
+            if rank not in self._examined and (rank.exit_code or (rank.exception and not rank.is_shell)):
+                self._examined.add(rank)
+                self._judge(rank)
+
+    def _judge(self, rank: Rank) -> None:
+        if rank.exit_code == STOPPED_EXIT_CODE and not rank.signalled_at:
+            self._stop(f"rank {rank.number} has stopped")
+        failure = postmortem.examine(rank, self._host, self._kills_at_start)
+        if self.stopped_at:
+            # However a rank leaves now, it was asked to. Only an error of its own, such as a failed save, is one.
+            if failure.knock_on or failure.type in (None, "SystemExit", "KeyboardInterrupt"):
+                return
+        elif rank.signalled_at and failure.time > rank.signalled_at and not root_cause(self.failures).knock_on:
+            failure = replace(failure, knock_on=True)
+        if failure.signal and failure.file:
+            self._console.say(f"rank {rank.number}: {failure.traceback[failure.traceback.rfind('Fatal Python') :]}")
+        self.fail(failure)
+
+    def _check_health(self) -> None:
+        process = self._starter.process
+        if process and process.returncode is not None and self._host.name not in self.endings:
+            self.fail(postmortem.examine_starter(process.returncode, self._starter.last_words(), self._host))
+        elif ignored := self._evidence.ignored_direct_sync(self._ranks):
+            self.fail(ignored)
+        elif self._watchdog and (stall := self._watchdog.check()):
+            if stall.host == self._host.name or stall.rank is None:
+                self._console.event("failure", **asdict(stall))
+            self._learn(stall)
+            # Ranks that are stuck cannot act on SIGTERM.
+            self._end_ranks(after=0, within=0)
+            if stall.rank is None:
+                self.lost.add(stall.host)
+
+    def _wind_down(self) -> None:
+        now = time.monotonic()
+        for rank in self._ranks:
+            if now >= self._kill_at and rank.busy:
+                if self.stopped_at:
+                    self._console.warn(f"rank {rank.number} was still running at the end of the grace period")
+                rank.kill()
+            elif now >= self._terminate_at and (rank.is_shell or not rank.exception):
+                rank.terminate()
+        all_left = now >= self._terminate_at or all(rank.exit_code is not None for rank in self._ranks)
+        if self._host.name not in self.endings and all_left and not any(rank.busy for rank in self._ranks):
+            self._check_ranks()
+            self._abandon_unstarted_ranks()
+            self.endings[self._host.name] = ending = self._evidence.ending(self._ranks)
+            self._peers.tell("ended", **ending)
+        if now > self._kill_at + _PEER_ANSWER_SECONDS:
+            self.lost.update(self._awaited())
+
+    def _abandon_unstarted_ranks(self) -> None:
+        if self._starter.process and any(rank.pid is None for rank in self._ranks):
+            processes.send_signal(self._starter.process.pid, signal.SIGKILL)

@@ -1,0 +1,102 @@
+"""What a script leaves behind, and what that says about settings that it may have ignored."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.runtime.supervisor.failures import Failure
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.ranks import Rank
+
+SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
+_RUNTIME_INIT_SECONDS = 300
+
+
+class Evidence:
+    def __init__(self, host: Host, scratch: Path) -> None:
+        self._host = host
+        self.scratch = scratch
+        self.signals = scratch / "signals"
+        self.signals.mkdir()
+        self._restored = _files_in(host.layout.checkpoints)
+        self._first_rank_seen: float | None = None
+        self._next_look = 0.0
+
+    def ignored_direct_sync(self, ranks: list[Rank]) -> Failure | None:
+        """Only the runtime uploads under `sync: direct`, so without it every checkpoint would be lost."""
+        if self._host.settings.checkpoints.sync != "direct" or not any(rank.pid for rank in ranks):
+            return None
+        now = time.monotonic()
+        self._first_rank_seen = self._first_rank_seen or now
+        finished = all(rank.exit_code == 0 for rank in ranks)
+        if (now < self._next_look and not finished) or self._signalled("runtime"):
+            return None
+        self._next_look = now + 1
+        if finished:
+            symptom = "finished without calling runtime.init()"
+        elif self._wrote_checkpoints() and not self._signalled("runtime"):
+            symptom = "writes checkpoints of its own, and has not called runtime.init()"
+        elif now - self._first_rank_seen > _RUNTIME_INIT_SECONDS:
+            symptom = f"has not called runtime.init() in {_RUNTIME_INIT_SECONDS} s"
+        else:
+            return None
+        return Failure(
+            self._host.name,
+            f"checkpoints.sync is direct, but {self._host.record.code.entrypoint} {symptom}",
+            kind="script",
+            advice="Nothing would upload its checkpoints. Use `sync: managed`, or call launcher.runtime.init() first.",
+        )
+
+    def ending(self, ranks: list[Rank]) -> dict[str, Any]:
+        """What the other hosts need to know about how this one ended."""
+        # After SIGTERM, 0 may only mean that a handler has saved. job.loop has its own code for that.
+        trusted = self._signalled("loop")
+        return {
+            "finished": all(rank.exit_code == 0 and (trusted or not rank.signalled_at) for rank in ranks),
+            "started": any(rank.pid for rank in ranks),
+            "alone": all(rank.joined is False for rank in ranks),
+            "model": bool(_files_in(self._host.layout.model)),
+            "saved": self._signalled("saved") or (not trusted and self._wrote_checkpoints()),
+        }
+
+    def warnings(self, endings: list[dict[str, Any]]) -> Iterator[str]:
+        """About the job as a whole, for the first host to print."""
+        host = self._host
+
+        def anywhere(fact: str) -> bool:
+            return any(ending[fact] for ending in endings)
+
+        if all(ending["finished"] for ending in endings):
+            if not anywhere("model"):
+                yield "the model folder is empty, so the job has no model. Save into SM_MODEL_DIR."
+            if host.distributed and host.world_size > 1 and all(ending["alone"] for ending in endings):
+                yield (
+                    f"no rank joined a process group, so the {host.world_size} ranks ran as independent copies. "
+                    "Call torch.distributed.init_process_group() or launcher.runtime.init(), or use one process."
+                )
+        if host.settings.spot and anywhere("started") and not anywhere("saved"):
+            yield (
+                "this spot attempt saved no checkpoint, so an interruption loses all of its work. "
+                f"Save into {host.layout.checkpoints} (${{checkpoint_dir}} in the spec), or use job.loop."
+            )
+
+    def _signalled(self, name: str) -> bool:
+        return (self.signals / name).exists()
+
+    def _wrote_checkpoints(self) -> bool:
+        return bool(_files_in(self._host.layout.checkpoints) - self._restored)
+
+
+def _files_in(folder: Path) -> set[tuple[str, int]]:
+    """Paths with their modification times, without the markers of SageMaker's uploader."""
+    found = set()
+    for parent, _, names in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names if ".sagemaker-upload" not in name):
+            with contextlib.suppress(OSError):
+                found.add((path, os.lstat(path).st_mtime_ns))
+    return found

@@ -1,0 +1,155 @@
+"""A host from start to exit code: meet the peers, prepare, run the attempt, and conclude."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher.runtime.layout import STOPPED_EXIT_CODE, Layout
+from launcher.runtime.supervisor.attempt import Attempt
+from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.credentials import read_secrets
+from launcher.runtime.supervisor.evidence import SIGNAL_VARIABLE, Evidence
+from launcher.runtime.supervisor.failures import Failure, FailureFile, SetupError, root_cause
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.invocation import script_inputs
+from launcher.runtime.supervisor.peers import Peers
+from launcher.runtime.supervisor.processes import Guardian
+from launcher.runtime.supervisor.requirements import provide_requirements
+
+_FAILED_EXIT_CODE = 1
+_PLATFORM_DELAY_SECONDS = 10
+
+
+class _Interrupted(BaseException):
+    """SIGTERM came while the host was waiting for its peers or installing."""
+
+
+class _StopSignals:
+    """Notes when the platform asked for a stop, and interrupts the code inside a `with` block."""
+
+    def __init__(self) -> None:
+        self.received_at: float | None = None
+        self._interrupting = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._receive)
+
+    def _receive(self, *_: object) -> None:
+        self.received_at = self.received_at or time.monotonic()
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self.received_at and self._interrupting:
+            self._interrupting = False
+            raise _Interrupted
+
+    def __enter__(self) -> None:
+        self._interrupting = True
+        self._interrupt()
+
+    def __exit__(self, *_: object) -> None:
+        self._interrupting = False
+
+
+def supervise() -> int:
+    stop, console, layout = _StopSignals(), Console(), Layout.current()
+    name = socket.gethostname()
+    try:
+        host = Host.read(layout)
+        name = host.name
+        return _supervise(host, stop, console)
+    except SetupError as error:
+        failure = error.failure(name)
+    except Exception as error:
+        message = f"the supervisor itself failed: {error}"
+        failure = Failure(name, message, type=type(error).__name__, traceback=traceback.format_exc())
+    failure = failure.for_publication(console.mask)
+    console.event("failure", **asdict(failure))
+    FailureFile(layout).write(failure)
+    return _fail(failure, console)
+
+
+def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
+    layout, hosts = host.layout, len(host.names)
+    console.event("attempt", host=host.name, hosts=hosts, world_size=host.world_size, host_rank=host.index)
+    for folder in (layout.model, layout.output_data, layout.output / "intermediate", layout.checkpoints):
+        folder.mkdir(parents=True, exist_ok=True)
+    evidence = Evidence(host, Path(tempfile.mkdtemp(prefix="launch-host-")))
+    guardian = Guardian(evidence.scratch, f"{SIGNAL_VARIABLE}={evidence.signals}")
+    failure_file = FailureFile(layout)
+    try:
+        failure_file.reserve()
+        peers = Peers(host)
+        attempt = Attempt(host, peers, console, evidence, guardian)
+        try:
+            with stop:
+                peers.join(console)
+                arguments, environment = _prepare(host, evidence, console)
+            attempt.start(arguments, environment)
+        except SetupError as error:
+            attempt.fail(error.failure(host.name))
+        except _Interrupted:
+            pass
+        attempt.watch(lambda: stop.received_at is not None)
+    finally:
+        guardian.clear_up()
+        failure_file.release()
+    return _conclude(host, attempt, evidence, stop, console)
+
+
+def _prepare(host: Host, evidence: Evidence, console: Console) -> tuple[list[str], dict[str, str]]:
+    arguments, environment = script_inputs(host)
+    environment[SIGNAL_VARIABLE] = str(evidence.signals)
+    for variable, value in read_secrets(host.settings.secrets, host.settings.region).items():
+        console.hide(value)
+        environment[variable] = value
+    provide_requirements(host, environment, console)
+    if host.index == 0:
+        console.say(f"starting {host.record.code.entrypoint}: {len(host.names)} x {host.processes} (hosts x processes)")
+    return arguments, environment
+
+
+def _conclude(host: Host, attempt: Attempt, evidence: Evidence, stop: _StopSignals, console: Console) -> int:
+    endings = list(attempt.endings.values())
+    finished = len(endings) == len(host.names) and all(ending["finished"] for ending in endings)
+    cause = root_cause(attempt.failures) if attempt.failures else None
+    reclaimed = host.settings.spot and not finished and bool(attempt.stopped_at or attempt.lost)
+    if cause and cause.knock_on and attempt.stopped_at:
+        cause = None
+        host.layout.failure.unlink(missing_ok=True)
+    if host.index == 0 and not cause:
+        for warning in evidence.warnings(endings):
+            console.warn(warning)
+    if reclaimed and not (cause and cause.kind == "stall"):
+        _park(host, attempt, stop, console)
+        if attempt.lost and not cause and not stop.received_at:
+            lost = min(attempt.lost)
+            raise SetupError(f"{lost} went away, and the platform did not restart the job", kind="network")
+    if cause:
+        return _fail(cause, console)
+    if finished:
+        return 0
+    console.say("stopped")
+    return STOPPED_EXIT_CODE
+
+
+def _park(host: Host, attempt: Attempt, stop: _StopSignals, console: Console) -> None:
+    """A container cannot tell a stop from a reclaim, and any exit code would end a reclaimed job for good."""
+    console.say("all ranks have left; waiting for the platform to end or restart this spot job")
+    console.event("parked")
+    since = attempt.stopped_at or time.monotonic()
+    patience = host.grace_seconds + min(_PLATFORM_DELAY_SECONDS, host.grace_seconds)
+    while time.monotonic() < max(since, stop.received_at or 0) + patience:
+        time.sleep(0.2)
+
+
+def _fail(cause: Failure, console: Console) -> int:
+    if cause.rank is None:
+        console.say("\n".join(cause.traceback.splitlines()[-20:]))
+    console.say(f"failed: {cause.summary}")
+    return _FAILED_EXIT_CODE

@@ -1,0 +1,157 @@
+"""Why a rank ended, from its exception, its signal or its last output."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import signal
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.runtime.supervisor import stacks
+from launcher.runtime.supervisor.failures import Failure
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.ranks import Rank
+
+# Both must match: a download that loses its connection is the script's own error.
+_COLLECTIVE_LAYER = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Backend|Store)Error", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"(closed|reset) by (remote )?peer|Connection (was likely )?(closed|reset|refused)|Broken pipe|Read error|"
+    r"remote process exited|ncclRemoteError|communicator was aborted|Timed out|operation timeout|Failed to recv",
+    re.IGNORECASE,
+)
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_TORCH_WRITE_FAILED = re.compile(r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+|iostream error")
+_NEARLY_FULL_BYTES = 16 << 20
+
+_SIGNAL_CAUSES = {
+    "SIGKILL": "The likely cause is that the host ran out of memory. Use fewer loader workers or a larger instance.",
+    "SIGSEGV": "Native code crashed. The likely cause is an extension built for another version of torch or CUDA.",
+    "SIGBUS": "The likely cause is that shared memory (/dev/shm) or a mapped file ran out. Use fewer loader workers.",
+    "SIGABRT": "Native code gave up. Its reason is likely in the rank's last lines.",
+    "SIGILL": "The likely cause is a library built for another kind of processor.",
+    "SIGFPE": "The likely cause is an integer division by zero in native code.",
+}
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory, where it tells."""
+    for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
+
+
+def examine(rank: Rank, host: Host, kills_at_start: int) -> Failure:
+    """For a rank that has raised, or has exited with another code than 0."""
+    rank.flush()
+    failure = _from_exception(rank, rank.exception, host) if rank.exception else _from_exit(rank, host)
+    if failure.signal == "SIGKILL" and not failure.knock_on and out_of_memory_kills() > kills_at_start:
+        advice = "The host ran out of memory. Use fewer loader workers or a larger instance."
+        return replace(failure, kind="host-memory", advice=advice)
+    return failure
+
+
+def examine_starter(code: int, output: list[str], host: Host) -> Failure:
+    """For torchrun, or a lone keeper, which never end by themselves."""
+    text = "\n".join(output).strip()
+    if "No module named 'torch'" in text:
+        message = "`distribution: ddp` needs torch, and this Python has none. Install it, or set `distribution: none`."
+        return Failure(host.name, message, exit_code=code, kind="import")
+    errors = [line for line in output if re.match(r"[\w.]+(Error|Exception)\b", line)] or output
+    ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    starter = "torchrun" if host.distributed else "the script's parent process"
+    message = ": ".join([f"{starter} {ended}", *errors[-1:]])
+    return Failure(host.name, message, traceback=text, exit_code=code, knock_on=_lost_a_peer(message))
+
+
+def _from_exception(rank: Rank, report: dict[str, Any], host: Host) -> Failure:
+    file, line = stacks.user_line(report["frames"], host.layout.code)
+    failure = Failure(
+        host.name,
+        report["message"],
+        time=report["time"],
+        rank=rank.number,
+        type=report["type"],
+        file=file,
+        line=line,
+        traceback=report["traceback"],
+        exit_code=rank.exit_code or 1,
+    )
+    text = f"{failure.type}: {failure.message}\n{report['cause']}"
+    if failure.type == "SystemExit" and failure.message.lstrip("-").isdigit():
+        code = int(failure.message) % 256
+        failure = replace(failure, type=None, message=_exit_message(rank, code), exit_code=code)
+        return replace(failure, traceback=_last_output(rank), knock_on=rank.signalled_at is not None)
+    if _lost_a_peer(text):
+        return replace(failure, knock_on=True)
+    if failure.type in ("ModuleNotFoundError", "ImportError"):
+        return replace(failure, kind="import")
+    if channel := re.search(r"SM_CHANNEL_([\w-]+)", f"{text}\n{failure.traceback}"):
+        variables = [f"SM_CHANNEL_{name.upper()}" for name in host.channels]
+        if channel[0] not in variables:
+            present = ", ".join(f"{name} ({variable})" for name, variable in zip(host.channels, variables, strict=True))
+            advice = f"The job has no channel {channel[1].lower()} under `inputs`. Its channels: {present or 'none'}."
+            return replace(failure, kind="data", advice=advice)
+    return _with_disk_advice(failure, text, report["path"], host)
+
+
+def _from_exit(rank: Rank, host: Host) -> Failure:
+    code = rank.exit_code or 0
+    number = -code if code < 0 else code - 128 if rank.is_shell else 0
+    name = next((each.name for each in signal.Signals if each == number), None)
+    dump = "\n".join(filter(None, (stacks.read_dump(rank.folder, pid) for pid in rank.pythons)))
+    file, line = stacks.user_line(stacks.main_thread_frames(dump), host.layout.code)
+    output = _last_output(rank)
+    ended_by_us = rank.signalled_at is not None and name in (None, "SIGTERM", "SIGKILL")
+    failure = Failure(
+        host.name,
+        f"killed by {name}" if name else _exit_message(rank, code),
+        time=rank.exit_time,
+        rank=rank.number,
+        file=file,
+        line=line,
+        traceback=f"{output}\n{dump}".strip(),
+        signal=name,
+        exit_code=128 - code if code < 0 else code,
+        # NCCL's watchdog and gloo's threads abort the process when a peer goes.
+        knock_on=ended_by_us or (name in (None, "SIGABRT") and _lost_a_peer(output)),
+        advice="" if ended_by_us else _SIGNAL_CAUSES.get(name or "", ""),
+    )
+    return failure if name else _with_disk_advice(failure, failure.message, None, host)
+
+
+def _lost_a_peer(text: str) -> bool:
+    return bool(_COLLECTIVE_LAYER.search(text) and _LOST_PEER.search(text))
+
+
+def _last_output(rank: Rank) -> str:
+    return "\n".join(rank.stderr.recent or rank.stdout.recent).strip()
+
+
+def _exit_message(rank: Rank, code: int) -> str:
+    last_line = _last_output(rank).rpartition("\n")[2]
+    return f"exited with code {code}" + (f" after printing: {last_line}" if last_line else "")
+
+
+def _with_disk_advice(failure: Failure, text: str, path: str | None, host: Host) -> Failure:
+    certain = _DISK_FULL.search(text)
+    if not certain and not _TORCH_WRITE_FAILED.search(text):
+        return failure
+    layout = host.layout
+    # A failed write() names no file, so look for the folder that has no room.
+    folders = (layout.checkpoints, layout.model, layout.output_data, Path(tempfile.gettempdir()), Path("/dev/shm"))
+    full = [str(each) for each in folders if each.is_dir() and shutil.disk_usage(each).free < _NEARLY_FULL_BYTES]
+    if not certain and not full:
+        return failure
+    where = path or ", ".join(full)
+    size = host.settings.volume_gb or round(shutil.disk_usage(layout.root).total / 1e9)
+    advice = (
+        f"No space is left{f' for {where}' if where else ''}. The job's volume has {size} GB: raise "
+        "resources.volume_gb, or keep fewer checkpoints."
+    )
+    return replace(failure, kind="disk", advice=advice)

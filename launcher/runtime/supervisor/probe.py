@@ -1,0 +1,113 @@
+"""Runs inside a script's process, and tells the supervisor what only that process can know."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+# Ignored by default and used by next to nothing, unlike SIGUSR1.
+DUMP_SIGNAL = signal.SIGURG
+FOLDER_VARIABLE = "LAUNCH_RANK_DIR"
+ORDERS_FILE = "orders.json"
+REPORTS_PIPE = "reports"
+
+_NETWORK_READS = ("/socket.py", "/ssl.py")
+_sending = threading.Lock()
+
+
+def read_orders(scratch: str) -> dict[str, Any]:
+    with open(os.path.join(scratch, ORDERS_FILE)) as file:
+        return json.load(file)
+
+
+def report(folder: str, what: str, **facts: Any) -> None:
+    """Through a pipe, which works on a full disk too."""
+    line = json.dumps({"what": what, "pid": os.getpid(), "time": time.time(), **facts})
+    try:
+        pipe = os.open(os.path.join(folder, REPORTS_PIPE), os.O_WRONLY | os.O_NONBLOCK)
+        os.set_blocking(pipe, True)
+        with _sending, open(pipe, "w") as stream:
+            # The first new line ends whatever a killed process left unfinished.
+            stream.write(f"\n{line}\n")
+    except OSError:
+        pass  # the supervisor has gone, and its guardian is about to end this process
+
+
+def install(folder: str) -> None:
+    pid = os.getpid()
+    stacks = os.open(os.path.join(folder, f"stack-{pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks)
+    faulthandler.register(DUMP_SIGNAL, stacks)
+    atexit.register(lambda: os.getpid() == pid and report(folder, "leaving", joined=_joined_a_group()))
+    report(folder, "python")
+    if interval := read_orders(os.path.dirname(folder))["sample_seconds"]:
+        threading.Thread(target=_sample, args=(folder, interval), name="launch-watchdog", daemon=True).start()
+
+
+def report_exception(folder: str, error: BaseException) -> None:
+    import traceback
+
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append((error.filename, error.lineno))
+    report(
+        folder,
+        "exception",
+        type=type(error).__name__,
+        message=str(error),
+        cause=f"{type(error.__cause__).__name__}: {error.__cause__}" if error.__cause__ else "",
+        path=str(error.filename) if isinstance(error, OSError) and error.filename else None,
+        frames=frames,
+        traceback="".join(traceback.format_exception(type(error), error, error.__traceback__)),
+    )
+
+
+def _joined_a_group() -> bool:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    # Unlike is_initialized(), this stays set after destroy_process_group().
+    return c10d is not None and getattr(c10d, "_backend", None) != "undefined"
+
+
+def _sample(folder: str, interval: float) -> None:
+    """Reports each change in what the main thread does: `running`, `receiving`, or `blocked`.
+
+    A blocked thread stays in one call in which torch may spin, so the CPU time that it burns is not progress.
+    """
+    main = threading.main_thread().ident or 0
+    state, last_place, last_read = "running", None, None
+    while frame := sys._current_frames().get(main):
+        place, file = _place(frame), frame.f_code.co_filename
+        # Holding on to the frame is what makes the next read's frame a different object.
+        read = frame if file.endswith(_NETWORK_READS) and frame.f_code.co_name in ("readinto", "read") else None
+        if read and last_read and read is not last_read:
+            now = "receiving"
+        elif place == last_place and ("/torch/distributed/" in file or _uses_cuda()):
+            now = "blocked"
+        else:
+            now = "running"
+        if now != state:
+            report(folder, "activity", state=now)
+        state, last_place, last_read = now, place, read
+        del frame
+        time.sleep(interval)
+
+
+def _place(frame: FrameType | None) -> list[tuple[int, int]]:
+    place = []
+    while frame:
+        place.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return place
+
+
+def _uses_cuda() -> bool:
+    # NCCL calls return at once. The wait shows up in whichever later call needs a result, such as loss.item().
+    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))

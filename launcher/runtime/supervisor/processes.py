@@ -1,0 +1,138 @@
+"""The processes under a supervisor: listing them, reaping them, and making sure that none outlives it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_PROC = Path("/proc")
+_HAS_PROC = sys.platform == "linux"
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    group: int
+    name: str
+    cpu_seconds: float  # those of its finished children too
+
+
+def living_processes() -> list[Process]:
+    return list(_from_proc() if _HAS_PROC else _from_ps())
+
+
+def _from_proc() -> Iterator[Process]:
+    ticks = os.sysconf("SC_CLK_TCK")
+    for pid in filter(str.isdigit, os.listdir(_PROC)):
+        with contextlib.suppress(OSError, IndexError):
+            head, _, tail = os.fsdecode((_PROC / pid / "stat").read_bytes()).rpartition(")")
+            fields = tail.split()
+            if fields[0] != "Z":
+                cpu_seconds = sum(map(int, fields[11:15])) / ticks
+                yield Process(int(pid), int(fields[1]), int(fields[2]), head.partition("(")[2], cpu_seconds)
+
+
+def _from_ps() -> Iterator[Process]:
+    columns = [f"-o{column}=" for column in ("pid", "ppid", "pgid", "state", "time", "comm")]
+    for line in subprocess.run(["ps", "-A", *columns], capture_output=True, text=True).stdout.splitlines():
+        pid, parent, group, state, clock, name = line.split(None, 5)
+        if not state.startswith("Z"):
+            parts = reversed(clock.replace("-", ":").split(":"))
+            cpu_seconds = sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+            yield Process(int(pid), int(parent), int(group), os.path.basename(name), cpu_seconds)
+
+
+def family(table: list[Process], groups: Iterable[int]) -> list[Process]:
+    """The members of some process groups, and all their descendants."""
+    groups = set(groups)
+    members = [process for process in table if process.group in groups]
+    for member in members:
+        members += [process for process in table if process.parent == member.pid and process.group not in groups]
+    return members
+
+
+def bytes_moved(pid: int) -> tuple[int, int]:
+    """How much a process has read and written; nothing, where the system does not tell."""
+    try:
+        counters = (_PROC / str(pid) / "io").read_text().split()
+        return int(counters[1]), int(counters[3])
+    except (OSError, IndexError):
+        return 0, 0
+
+
+def send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_groups(groups: Iterable[int]) -> None:
+    groups = list(groups)
+    strays = [process.pid for process in family(living_processes(), groups)]
+    for pid in (*(-group for group in groups), *strays):
+        send_signal(pid, signal.SIGKILL)
+
+
+def reap(starter: subprocess.Popen[bytes] | None) -> None:
+    """Collects every finished child. As PID 1, the supervisor inherits all orphans of the container."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if starter and ended[0] == starter.pid:
+                starter.returncode = os.waitstatus_to_exitcode(ended[1])
+
+
+class Guardian:
+    """A forked process that waits for the supervisor to go, in whatever way, and then clears up after it."""
+
+    def __init__(self, scratch: Path, mark: str) -> None:
+        """Any process with the entry `mark` in its environment is the job's, even a daemon that has left its group."""
+        reader, self._writer = os.pipe()
+        self._pid = os.fork()
+        if self._pid:
+            os.close(reader)
+            return
+        try:
+            os.setsid()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
+            for descriptor in (self._writer, 1, 2):
+                os.close(descriptor)
+            with open(reader) as pipe:
+                kill_groups(map(int, pipe.read().split()))
+            # Again for what was forked meanwhile, but not for ever: a process stuck in a driver does not die.
+            killed: set[int] = set()
+            while marked := set(_marked(os.fsencode(mark))) - killed:
+                killed |= marked
+                for pid in marked:
+                    send_signal(pid, signal.SIGKILL)
+            shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            os._exit(0)
+
+    def watch_group(self, group: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._writer, b"%d\n" % group)
+
+    def clear_up(self) -> None:
+        """Blocks until it is done. Safe to repeat."""
+        if self._writer >= 0:
+            os.close(self._writer)
+            self._writer = -1
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+
+
+def _marked(mark: bytes) -> list[int]:
+    found = []
+    for process in _from_proc() if _HAS_PROC else ():
+        with contextlib.suppress(OSError):
+            if mark in (_PROC / str(process.pid) / "environ").read_bytes().split(b"\0"):
+                found.append(process.pid)
+    return found

@@ -1,0 +1,154 @@
+"""Installs a job's requirements in a container, and only checks them in the user's own environment."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.credentials import codeartifact_index
+from launcher.runtime.supervisor.failures import SetupError
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.invocation import prepend_path
+
+_PIP_SETTINGS = {
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_INPUT": "1",
+    "PIP_ROOT_USER_ACTION": "ignore",
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+}
+_NESTED_FILE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+
+
+def provide_requirements(host: Host, environment: dict[str, str], console: Console) -> None:
+    """Adds to `environment` whatever the script needs to find them."""
+    code = host.record.code
+    if not (code.requirements or code.requirements_file or code.wheels):
+        return
+    if host.shares_machine:
+        _provide_beside_environment(host, environment, console)
+    elif not host.record.baked:
+        _install(host, environment, console)
+
+
+def _install(host: Host, environment: dict[str, str], console: Console) -> None:
+    code = host.record.code
+    wanted = [*code.requirements, *code.wheels, *filter(None, [code.requirements_file])]
+    console.say(f"installing {', '.join(wanted)}")
+    options = ["--requirement", code.requirements_file] if code.requirements_file else []
+    if not os.access(sysconfig.get_path("purelib"), os.W_OK):
+        options += _unprivileged_options(host.layout.root / "packages", environment)
+    index = {}
+    if host.settings.codeartifact:
+        index["PIP_INDEX_URL"] = codeartifact_index(host.settings.codeartifact)
+        console.hide(index["PIP_INDEX_URL"])
+    _pip(host, [*options, "--", *code.requirements, *_wheel_paths(host)], {**environment, **index})
+
+
+def _unprivileged_options(folder: Path, environment: dict[str, str]) -> list[str]:
+    """A container that runs as an ordinary user may have neither a site-packages nor a home to write to."""
+    prepend_path(environment, "PATH", folder / "bin")
+    if sys.prefix == sys.base_prefix:
+        environment["PYTHONUSERBASE"] = str(folder)
+        return ["--user"]
+    _add_library(environment, Path(sysconfig.get_path("purelib", vars={"base": str(folder)})))
+    return ["--prefix", str(folder)]
+
+
+def _provide_beside_environment(host: Host, environment: dict[str, str], console: Console) -> None:
+    code, folder = host.record.code, host.layout.root / "packages"
+    if code.wheels:
+        _pip(host, ["--no-index", "--no-deps", "--upgrade", "--target", str(folder), *_wheel_paths(host)], environment)
+        _add_library(environment, folder)
+        prepend_path(environment, "PATH", folder / "bin")
+    if host.index == 0:
+        listed = _listed_in(host.layout.code / code.requirements_file, set()) if code.requirements_file else ()
+        lines = [line for line in (*code.requirements, *listed) if not line.endswith(".whl")]
+        if missing := list(dict.fromkeys(_unmet(lines, folder))):
+            console.warn(
+                f"requirements missing from {sys.executable}: {', '.join(missing)}. The process engine installs "
+                "nothing into your environment: install them yourself, or use --engine docker."
+            )
+
+
+def _add_library(environment: dict[str, str], folder: Path) -> None:
+    """After the user's source, as site-packages would be."""
+    source, *rest = environment["PYTHONPATH"].split(os.pathsep)
+    environment["PYTHONPATH"] = os.pathsep.join([source, str(folder), *rest])
+
+
+def _wheel_paths(host: Host) -> list[str]:
+    # Spelled as a requirements file would, since pip refuses one project from two different paths.
+    return [f"./{wheel}" for wheel in host.record.code.wheels]
+
+
+def _pip(host: Host, arguments: list[str], environment: dict[str, str]) -> None:
+    # Isolated from the source folder, where a module of the user's could replace one that pip imports.
+    variables = {**_PIP_SETTINGS, **environment}
+    variables["PYTHONPATH"] = variables["PYTHONPATH"].partition(os.pathsep)[2]
+    done = subprocess.run(
+        [sys.executable, "-m", "pip", "install", *arguments],
+        cwd=host.layout.code,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        lines = done.stdout.strip().splitlines()
+        errors = [line for line in lines if line.lower().startswith("error")] or lines[-1:]
+        raise SetupError(
+            f"pip could not install the requirements. {' '.join(errors[-2:])}",
+            kind="import",
+            detail=done.stdout,
+        )
+
+
+def _listed_in(path: Path, seen: set[Path]) -> Iterator[str]:
+    """The requirements of a pip requirements file, without its options."""
+    if path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise SetupError(f"the requirements file {path.name} did not ship. Add it under `include`.") from error
+    for line in text.replace("\\\n", " ").splitlines():
+        line = re.sub(r"(^|\s)#.*|\s--hash.*|^\s*(-e|--editable)\s", "", line).strip()
+        nested = _NESTED_FILE.match(line)
+        if nested and "://" not in line:
+            yield from _listed_in(path.parent / nested[1], seen)
+        elif line and not line.startswith("-"):
+            yield line
+
+
+def _unmet(lines: list[str], wheel_folder: Path) -> Iterator[str]:
+    """Those of `lines`, and of the bundled wheels' own requirements, that this Python does not satisfy."""
+    from importlib import metadata
+
+    try:
+        from packaging import requirements
+    except ImportError:
+        from pip._vendor.packaging import requirements  # type: ignore[no-redef]
+
+    bundled = metadata.distributions(path=[str(wheel_folder)])
+    for line in [*lines, *(line for wheel in bundled for line in wheel.requires or [])]:
+        try:
+            wanted = requirements.Requirement(line)
+        except requirements.InvalidRequirement:
+            yield f"{line} (a path or URL, which cannot be checked)"
+            continue
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        found = next(iter(metadata.distributions(name=wanted.name, path=[str(wheel_folder), *sys.path])), None)
+        if found is None:
+            yield line
+        elif not wanted.specifier.contains(found.version, prereleases=True):
+            yield f"{line} (found {found.version})"

@@ -1,0 +1,206 @@
+"""The stall watchdog: whether a host's ranks make progress, and which rank holds up the others."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from launcher.runtime.lines import rank_label
+from launcher.runtime.supervisor import probe, processes, stacks
+from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.failures import Failure
+from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.ranks import Rank
+
+# Least rates that count as work. Idle process groups, polling loops and heartbeats stay well below them.
+_CPU_SHARE = 0.05
+_READ_BYTES_PER_SECOND = 16 << 10
+_WRITTEN_BYTES_PER_SECOND = 1 << 10
+# CPU time comes in steps of 10 ms, so a share means nothing over a shorter time.
+_SHORTEST_WINDOW_SECONDS = 2.0
+_DUMP_SECONDS = 2.0
+_ANSWER_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where one rank stood when the job stalled."""
+
+    host: str
+    rank: int
+    state: str  # waiting (for its peers), elsewhere, or exited
+    file: str | None = None
+    line: int | None = None
+    stack: str = ""
+
+
+class _Meter:
+    """Tells whether one rank has worked since the last look."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._printed = 0
+        self._counters: dict[int, tuple[float, int, int]] = {}
+        self._window_start = time.monotonic()
+        self._work = [0.0, 0.0, 0.0]
+        self.spinning = False
+
+    def advanced(self, table: list[processes.Process]) -> bool:
+        rank, now = self._rank, time.monotonic()
+        before, self._counters = self._counters, {}
+        elapsed = now - self._window_start
+        self.spinning = False
+        for process in processes.family(table, [rank.group or -1]):
+            counters = self._counters[process.pid] = (process.cpu_seconds, *processes.bytes_moved(process.pid))
+            gains = [new - old for new, old in zip(counters, before.get(process.pid, (0, 0, 0)), strict=True)]
+            if rank.pythons.get(process.pid) == "blocked":
+                self.spinning |= gains[0] > _CPU_SHARE
+                gains[0] = 0
+            self._work = [total + gain for total, gain in zip(self._work, gains, strict=True)]
+        window = max(elapsed, _SHORTEST_WINDOW_SECONDS)
+        rates = (_CPU_SHARE, _READ_BYTES_PER_SECOND, _WRITTEN_BYTES_PER_SECOND)
+        worked = any(total >= rate * window for total, rate in zip(self._work, rates, strict=True))
+        worked |= rank.received or rank.bytes_printed > self._printed
+        self._printed, rank.received = rank.bytes_printed, "receiving" in map(rank.pythons.get, self._counters)
+        if worked or elapsed >= _SHORTEST_WINDOW_SECONDS:
+            self._window_start, self._work = now, [0.0, 0.0, 0.0]
+        return worked
+
+
+class Watchdog:
+    """Every host runs one. They share their progress and their ranks' positions, and so reach the same verdict."""
+
+    def __init__(self, host: Host, seconds: float, ranks: list[Rank], console: Console, tell: Callable[..., None]):
+        self._host = host
+        self._seconds = seconds
+        self._ranks = ranks
+        self._console = console
+        self._tell = tell
+        self._meters = {rank: _Meter(rank) for rank in ranks}
+        self._look_seconds = min(seconds / 10, 10.0)
+        self.sample_seconds = min(seconds / 20, 1.0)
+        self._next_look = 0.0
+        self._last_progress = time.monotonic()
+        self._started: set[str] = set()
+        self._positions: dict[str, list[Position]] = {}
+        self._answers_due: float | None = None
+
+    def hear(self, message: dict[str, Any]) -> None:
+        if message["what"] in ("progress", "ended"):
+            self._note_progress(message["host"])
+        elif message["what"] == "positions":
+            self._positions[message["host"]] = [Position(**each) for each in message["positions"]]
+
+    def check(self) -> Failure | None:
+        now = time.monotonic()
+        if self._answers_due is None:
+            if now >= self._next_look and any(rank.pid for rank in self._ranks):
+                self._next_look = now + self._look_seconds
+                self._look()
+                # Until then a peer is still installing, which has limits of its own.
+                all_started = len(self._started) == len(self._host.names)
+                if all_started and now - self._last_progress >= self._seconds:
+                    self._share_positions()
+            if self._positions and self._answers_due is None:
+                self._share_positions()
+        if self._answers_due and (len(self._positions) == len(self._host.names) or now > self._answers_due):
+            return blame(self._positions, self._host.names, self._seconds)
+        return None
+
+    def _look(self) -> None:
+        table = processes.living_processes()
+        advanced = [meter.advanced(table) for rank, meter in self._meters.items() if rank.running]
+        if any(advanced) or self._host.name not in self._started:
+            self._note_progress(self._host.name)
+            if advanced:
+                self._tell("progress")
+
+    def _note_progress(self, host: str) -> None:
+        self._started.add(host)
+        self._last_progress = time.monotonic()
+
+    def _share_positions(self) -> None:
+        self._console.say(f"no rank has made progress for {self._seconds:g} s")
+        dumps = self._dump_stacks()
+        positions = self._positions[self._host.name] = [self._position(rank, dumps[rank]) for rank in self._ranks]
+        self._tell("positions", positions=[asdict(position) for position in positions])
+        self._answers_due = time.monotonic() + min(_ANSWER_SECONDS, max(self._seconds / 2, 2 * _DUMP_SECONDS))
+
+    def _dump_stacks(self) -> dict[Rank, list[str]]:
+        table = processes.living_processes()
+        asked = [
+            (rank, process.pid)
+            for rank in self._ranks
+            for process in processes.family(table, [rank.group or -1])
+            if process.pid in rank.pythons
+        ]
+        for _, pid in asked:
+            processes.send_signal(pid, probe.DUMP_SIGNAL)
+        deadline, previous = time.monotonic() + _DUMP_SECONDS, None
+        while True:
+            time.sleep(0.05)
+            texts = [stacks.read_dump(rank.folder, pid) for rank, pid in asked]
+            if (all(texts) and texts == previous) or time.monotonic() > deadline:
+                break
+            previous = texts
+        dumps: dict[Rank, list[str]] = {rank: [] for rank in self._ranks}
+        for (rank, _), text in zip(asked, texts, strict=True):
+            dumps[rank].append(self._console.mask(text))
+            self._console.write(rank_label(rank.number), dumps[rank][-1].splitlines())
+        return dumps
+
+    def _position(self, rank: Rank, dumps: list[str]) -> Position:
+        if not rank.running:
+            return Position(self._host.name, rank.number, "exited")
+        found = []
+        for dump in dumps:
+            frames = stacks.main_thread_frames(dump)
+            file, line = stacks.user_line(frames, self._host.layout.code)
+            waiting = self._meters[rank].spinning or stacks.waits_for_peers(frames)
+            state = "waiting" if waiting else "elsewhere"
+            found.append(Position(self._host.name, rank.number, state, file, line, dump[-2000:]))
+        # A shell script may have started several programs.
+        unknown = Position(self._host.name, rank.number, "elsewhere")
+        return min(found, key=lambda each: (each.file is None, each.state == "waiting"), default=unknown)
+
+
+def blame(answers: dict[str, list[Position]], hosts: list[str], seconds: float) -> Failure:
+    """Names the rank that is not waiting with the others."""
+    stalled = f"stalled: no progress for {seconds:g} s"
+    advice = "Every rank's stack is in the log. If such a pause is expected, raise resources.stall_timeout."
+    if silent := [host for host in hosts if host not in answers]:
+        return Failure(silent[0], f"{stalled}, and {', '.join(silent)} did not answer", kind="stall")
+    positions = sorted((position for host in hosts for position in answers[host]), key=lambda each: each.rank)
+    waiting = [each for each in positions if each.state == "waiting"]
+    suspects = (
+        [each for each in positions if each.state == "elsewhere"]
+        or [each for each in positions if each.state == "exited"]
+        or waiting
+    )
+    company = Counter((each.file, each.line) for each in suspects)
+    culprit = min(suspects, key=lambda each: company[each.file, each.line])
+    others = [each for each in waiting if each.rank != culprit.rank]
+    if len(positions) == 1:
+        finding = ""
+    elif len(company) == 1 and len(suspects) == len(positions):
+        finding = ". All ranks stand at the same line"
+    elif others:
+        (file, line), count = Counter((each.file, each.line) for each in others).most_common(1)[0]
+        deed = {"exited": "has exited", "elsewhere": "is not in a collective", "waiting": "is in another collective"}
+        who = f"{count} ranks wait" if count > 1 else "1 rank waits"
+        finding = f". Rank {culprit.rank} {deed[culprit.state]}, while {who}{f' at {file}:{line}' if file else ''}"
+    else:
+        finding = f". Rank {culprit.rank} is not where the others are"
+    return Failure(
+        culprit.host,
+        stalled + finding,
+        rank=culprit.rank,
+        file=culprit.file,
+        line=culprit.line,
+        traceback=culprit.stack,
+        kind="stall",
+        advice=advice,
+    )

@@ -1,0 +1,122 @@
+"""The variables that AWS's training toolkit gives a script, derived from the same files."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from typing import Any
+
+from launcher.runtime.supervisor.host import Host
+
+_STANDARD_PARAMETERS = (
+    "sagemaker_program",
+    "sagemaker_submit_directory",
+    "sagemaker_enable_cloudwatch_metrics",
+    "sagemaker_region",
+    "sagemaker_container_log_level",
+    "sagemaker_job_name",
+    "sagemaker_s3_output",
+    "default_user_module_name",
+    "_tuning_objective_metric",
+)
+_DISTRIBUTION_FLAGS = ("torch_distributed", "pytorch_ddp", "distributed_dataparallel", "mpi")
+# Keys of SM_TRAINING_ENV that have no variable of the same name.
+_ONLY_IN_TRAINING_ENV = (
+    "additional_framework_parameters",
+    "channel_input_dirs",
+    "distribution_hosts",
+    "hyperparameters",
+    "is_master",
+    "is_modelparallel_enabled",
+    "is_smddpmprun_installed",
+    "is_smddprun_installed",
+    "job_name",
+    "master_hostname",
+    "topology",
+)
+
+
+def is_platform_parameter(name: str) -> bool:
+    """Whether a hyperparameter is addressed to SageMaker, and so hidden from the script."""
+    return name.startswith("sagemaker_") or name in _STANDARD_PARAMETERS
+
+
+def toolkit_variables(host: Host, hyperparameters: dict[str, Any], arguments: list[str]) -> dict[str, str]:
+    facts = _training_env(host, hyperparameters)
+    values = {
+        **{key: value for key, value in facts.items() if key not in _ONLY_IN_TRAINING_ENV},
+        **({"topology": facts["topology"]} if facts["topology"] else {}),
+        "training_env": facts,
+        "hps": hyperparameters,
+        "user_args": arguments,
+        "framework_params": facts["additional_framework_parameters"],
+        "channels": sorted(host.channels),
+        **{f"channel_{name}": path for name, path in facts["channel_input_dirs"].items()},
+        **{f"hp_{name}": value for name, value in hyperparameters.items()},
+    }
+    return {
+        # A variable's name cannot hold an equals sign. Such a hyperparameter is still in SM_HPS.
+        **{f"SM_{key.upper()}": _text(value) for key, value in values.items() if "=" not in key},
+        "CURRENT_HOST": host.name,
+        "SAGEMAKER_JOB_NAME": host.hyperparameters.get("sagemaker_job_name", ""),
+        "SAGEMAKER_REGION": host.hyperparameters.get("sagemaker_region") or host.settings.region or "",
+    }
+
+
+def _training_env(host: Host, hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    layout, given = host.layout, host.hyperparameters
+    program = host.record.code.entrypoint
+    framework = {
+        name: value for name, value in given.items() if is_platform_parameter(name) and name not in _STANDARD_PARAMETERS
+    }
+    groups = {group["instance_group_name"]: group for group in host.resources.get("instance_groups", [])}
+    own_group = host.resources.get("current_group_name", "homogeneousCluster")
+    flagged = any(framework.get(f"sagemaker_{flag}_enabled") for flag in _DISTRIBUTION_FLAGS)
+    distributed_groups = framework.get("sagemaker_distribution_instance_groups", [own_group] if flagged else [])
+    distributed_hosts = [name for key, group in groups.items() if key in distributed_groups for name in group["hosts"]]
+    return {
+        "additional_framework_parameters": framework,
+        "channel_input_dirs": {name: str(layout.channel(name)) for name in host.channels},
+        "current_host": host.name,
+        "current_instance_group": own_group,
+        "current_instance_group_hosts": groups.get(own_group, {}).get("hosts", []),
+        "current_instance_type": host.instance_type,
+        "distribution_hosts": distributed_hosts if groups else host.resources["hosts"],
+        "distribution_instance_groups": distributed_groups,
+        "framework_module": os.environ.get("SAGEMAKER_TRAINING_MODULE"),
+        "hosts": host.resources["hosts"],
+        "hyperparameters": hyperparameters,
+        "input_config_dir": str(layout.config),
+        "input_data_config": host.channels,
+        "input_dir": str(layout.input),
+        "instance_groups": list(groups),
+        "instance_groups_dict": groups,
+        "is_hetero": len(groups) > 1,
+        "is_master": host.index == 0,
+        "is_modelparallel_enabled": None,
+        "is_smddpmprun_installed": bool(shutil.which("smddpmprun")),
+        "is_smddprun_installed": bool(shutil.which("smddprun")),
+        "job_name": os.environ.get("TRAINING_JOB_NAME"),
+        "log_level": given.get("sagemaker_container_log_level", 20),
+        "master_hostname": host.names[0],
+        "model_dir": str(layout.model),
+        "module_dir": given.get("sagemaker_submit_directory", str(layout.code)),
+        "module_name": program.removesuffix(".py"),
+        "network_interface_name": host.interface,
+        "num_cpus": os.cpu_count(),
+        "num_gpus": host.gpus,
+        "num_neurons": host.neuron_cores,
+        "output_data_dir": str(layout.output_data),
+        "output_dir": str(layout.output),
+        "output_intermediate_dir": str(layout.output / "intermediate"),
+        "resource_config": host.resources,
+        "topology": host.resources.get("topology", []),
+        "user_entry_point": program,
+    }
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, separators=(",", ":"))
