@@ -27,6 +27,9 @@ class Context:
     run: str | None = None  # these three continue an earlier job's run
     parent: str | None = None
     checkpoint_uri: str | None = None
+    choice: int = 0  # which of choices(spec) to plan; the record keeps it beside the whole spec
+    spent: float = 0.0  # dollars of max_cost that earlier choices used
+    offline: bool = False  # a preview, with placeholders for what was not looked up
 
 
 @dataclass(frozen=True)

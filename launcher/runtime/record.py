@@ -73,6 +73,7 @@ class JobRecord:
     image: str = ""
     baked: bool = False
     parent: str | None = None
+    choice: int = 0  # which request of the spec's fallback list this job is
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)

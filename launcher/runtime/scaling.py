@@ -53,14 +53,8 @@ def idle_share(scaling: Scaling, world_size: int) -> float:
 def _accumulation(global_batch: int, device_batch: int, world_size: int) -> int:
     if device_batch > global_batch:
         raise ScalingError("device_batch", f"{device_batch} is more than the global batch of {global_batch}.")
-    micro_batches = math.ceil(global_batch / device_batch)
-    if micro_batches < world_size:
-        raise ScalingError(
-            "device_batch",
-            f"a global batch of {global_batch} makes {micro_batches} micro-batches of {device_batch}, too few for "
-            f"{world_size} processes. Use fewer processes, a smaller device_batch or a larger global_batch.",
-        )
-    return math.ceil(micro_batches / world_size)
+    # With more ranks than micro-batches the spare ranks idle. The plan refuses that, except in a run that goes on.
+    return math.ceil(math.ceil(global_batch / device_batch) / world_size)
 
 
 def _even_share(global_batch: int, world_size: int) -> int:

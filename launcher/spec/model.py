@@ -27,6 +27,10 @@ class Image(Section):
     base: str | None = Field(None, description="The image that a build starts from.")
     repository: str = Field("launch", description="The ECR repository that built images go to.")
 
+    @property
+    def needs_build(self) -> bool:
+        return bool(self.dockerfile or self.base)
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.uri and (self.dockerfile or self.base):
@@ -185,6 +189,12 @@ class JobSpec(Section):
     aws: Aws = Field(default_factory=Aws, description="Account settings.")
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+    _local: bool = PrivateAttr(False)
+
+    @property
+    def for_local(self) -> bool:
+        """Whether it was loaded with its `local:` section merged in."""
+        return self._local
 
     @property
     def uses_toolkit(self) -> bool:

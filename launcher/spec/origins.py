@@ -15,6 +15,7 @@ KeyPath = tuple[Key, ...]
 class Origin:
     where: str  # file:line, or the flag or variable
     folders: tuple[Path, ...] = ()  # where a relative path is looked for, in order
+    section: KeyPath = ()  # ("local",) for what that section set
 
 
 @dataclass
@@ -29,7 +30,8 @@ class Origins:
         return Origin("")
 
     def problem(self, path: KeyPath, message: str) -> Problem:
-        return Problem(self.of(path).where, dotted(path), message)
+        origin = self.of(path)
+        return Problem(origin.where, dotted(origin.section + path), message)
 
 
 def dotted(path: KeyPath) -> str:

@@ -1,0 +1,169 @@
+"""The reproducible, content-addressed archive of a job's source and launch's runtime."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import os
+import subprocess
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import launcher.runtime
+from launcher.errors import SpecError, UsageError
+from launcher.home import home, write_atomically
+from launcher.packaging.contents import File, digest, walk
+from launcher.packaging.ignore import IgnoreRules, is_worth_shipping
+from launcher.packaging.requirements import gather_requirements
+from launcher.packaging.scripts import ScriptFacts, read_scripts
+from launcher.runtime.layout import BUNDLE_FILE
+from launcher.runtime.record import Code
+from launcher.spec.model import JobSpec
+
+MAX_BYTES = 500_000_000
+MAX_FILES = 100_000
+_RUNTIME = os.path.dirname(launcher.runtime.__file__)
+# Zip files, and so wheels built from the source, cannot hold a date before 1980.
+_FIXED_TIME = 946_684_800
+
+
+@dataclass(frozen=True)
+class Bundle:
+    code: Code
+    files: list[File]
+    script: ScriptFacts
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def own_files(self) -> list[File]:
+        """The user's, without launch's runtime."""
+        return [file for file in self.files if not file.name.startswith("launcher/")]
+
+    def archive(self) -> Path:
+        """Packs it, unless this machine already has."""
+        path = home() / "bundles" / self.code.sha256 / BUNDLE_FILE
+        if path.exists():
+            # `launch clean` goes by the last use.
+            path.touch()
+            return path
+        with (
+            write_atomically(path) as output,
+            gzip.GzipFile(filename="", mode="wb", fileobj=output, compresslevel=3, mtime=0) as compressed,
+            tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT) as archive,
+        ):
+            for file in self.files:
+                _add(archive, file)
+        return path
+
+
+def _add(archive: tarfile.TarFile, file: File) -> None:
+    content = Path(file.path).read_bytes() if file.content is None else file.content
+    if file.content is None and File.at(file.path, file.name).stamp != file.stamp:
+        raise UsageError(f"{file.path} changed while it was being packed. Try again, or list it in .launchignore.")
+    member = tarfile.TarInfo(file.name)
+    member.size, member.mtime, member.mode = len(content), _FIXED_TIME, 0o755 if file.executable else 0o644
+    archive.addfile(member, io.BytesIO(content))
+
+
+class _Contents:
+    """The files that ship, by their names in the bundle."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self.files: dict[str, File] = {}
+        for file in walk(spec.source, keep=IgnoreRules(spec.source).keeps):
+            self._add(file, "source")
+
+    def _add(self, file: File, key: str) -> None:
+        other = self.files.setdefault(file.name, file)
+        if other.path != file.path:
+            message = f"{file.path} and {other.path} would both ship as {file.name}. Rename one."
+            raise SpecError([self._spec.problem(key, message)])
+        if len(self.files) > MAX_FILES:
+            message = f"holds more than {MAX_FILES:,} files. Pass data as an input, and list it in .launchignore."
+            raise SpecError([self._spec.problem(key, message)])
+
+    def ship(self, path: str, key: str = "requirements") -> str:
+        """Adds a file or folder even if it is ignored. One from outside the source lands at the root."""
+        if path == self._spec.source:
+            return ""
+        is_inside = Path(path).is_relative_to(self._spec.source)
+        name = Path(path).relative_to(self._spec.source).as_posix() if is_inside else os.path.basename(path)
+        for file in walk(path, f"{name}/", is_worth_shipping) if os.path.isdir(path) else [File.at(path, name)]:
+            self._add(file, key)
+        return name
+
+    def add_runtime(self) -> None:
+        for name in [name for name in self.files if name.startswith("launcher/")]:
+            # A source folder that holds launch's own checkout is no clash.
+            if not os.path.isdir(f"{self._spec.source}/launcher/runtime/supervisor"):
+                message = f"{name} clashes with launch's runtime, which ships as launcher/. Rename that folder."
+                raise SpecError([self._spec.problem("source", message)])
+            del self.files[name]
+        self.files["launcher/__init__.py"] = File.generated("launcher/__init__.py", "")
+        for file in walk(_RUNTIME, "launcher/runtime/", is_worth_shipping):
+            self.files[file.name] = file._replace(executable=False)
+
+
+def pack(spec: JobSpec) -> Bundle:
+    """Lists and hashes what ships. Nothing is archived until `Bundle.archive` is called."""
+    contents = _Contents(spec)
+    entrypoint = contents.ship(spec.entrypoint, "entrypoint")
+    for path in spec.include:
+        contents.ship(path, "include")
+    requirements = gather_requirements(spec, contents.ship)
+    requirements_file = "launch-requirements.txt" if requirements.lines else None
+    if requirements_file:
+        contents.files[requirements_file] = File.generated(requirements_file, _as_text(requirements.lines))
+    everything = [*requirements.listed, *requirements.lines, *(f"./{wheel}" for wheel in requirements.wheels)]
+    if spec.uses_toolkit and (everything or "requirements.txt" in contents.files):
+        # The toolkit installs from this one name and nothing else.
+        contents.files["requirements.txt"] = File.generated("requirements.txt", _as_text(everything))
+    _check_size(spec, list(contents.files.values()))
+    script = read_scripts(entrypoint, {name: file.path for name, file in contents.files.items()})
+    contents.add_runtime()
+
+    files = sorted(contents.files.values())
+    revision, dirty = _git_state(spec.source)
+    code = Code(
+        sha256=digest(files),
+        entrypoint=entrypoint,
+        requirements=requirements.listed,
+        requirements_file=requirements_file,
+        wheels=requirements.wheels,
+        logged_metrics=script.logged_metrics if script.uses_runtime else [],
+        git_revision=revision,
+        git_dirty=dirty,
+    )
+    return Bundle(code, files, script)
+
+
+def _as_text(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _check_size(spec: JobSpec, files: list[File]) -> None:
+    size = sum(file.size for file in files)
+    if size > MAX_BYTES:
+        largest = sorted(files, key=lambda file: -file.size)[:5]
+        message = (
+            f"the bundle would be {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. The largest files: "
+            + ", ".join(f"{file.name} ({file.size / 1e6:,.1f} MB)" for file in largest)
+            + ". List them in .launchignore, and pass data as an input."
+        )
+        raise SpecError([spec.problem("source", message)])
+
+
+def _git_state(source: str) -> tuple[str | None, bool]:
+    """The commit, and whether the source differs from it. The hash, not this, identifies the code."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--", "."]
+    try:
+        lines = subprocess.run(command, cwd=source, capture_output=True, check=True).stdout.splitlines()
+    except (OSError, subprocess.CalledProcessError):
+        return None, False
+    revision = lines[0].removeprefix(b"# branch.oid ").decode()
+    return None if revision == "(initial)" else revision, any(not line.startswith(b"#") for line in lines)

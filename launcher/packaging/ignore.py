@@ -1,0 +1,75 @@
+"""Decides which files of a source folder stay behind."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from launcher.home import home
+
+# Later files win, so .launchignore can take back with `!` what .gitignore leaves out.
+_IGNORE_FILES = (".gitignore", ".launchignore")
+_NEVER = re.compile(
+    r"\.git|\.hg|\.svn|\.venv|\.env|\.env\..+|\.envrc|\.aws|\.ssh|\.netrc|\.DS_Store|__pycache__|.*\.py[co]|\.cache"
+    r"|\.(mypy|pytest|ruff|import_linter)_cache|\.hypothesis|\.tox|\.nox|\.ipynb_checkpoints|node_modules"
+)
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+
+
+def is_worth_shipping(entry: os.DirEntry[str]) -> bool:
+    """False for version control, caches, credentials and virtual environments of any name."""
+    if _NEVER.fullmatch(entry.name):
+        return False
+    if not os.path.isdir(entry) if entry.is_symlink() else not entry.is_dir():
+        return True
+    return entry.path != str(home()) and not any(os.path.exists(f"{entry.path}/{mark}") for mark in _ENVIRONMENT_MARKS)
+
+
+class _Rules:
+    """The patterns of one folder's ignore files."""
+
+    def __init__(self, folder: str, files: Iterable[str]) -> None:
+        self._base = len(os.path.join(folder, ""))
+        lines = [line for file in files for line in Path(file).read_text("utf-8-sig", "surrogateescape").splitlines()]
+        self._patterns = GitIgnoreSpec.from_lines(lines)
+
+    def ignores(self, path: str) -> bool | None:
+        """None where no pattern speaks of the path."""
+        return self._patterns.check_file(path[self._base :]).include
+
+
+class IgnoreRules:
+    """Git's rules: those of the folders above in the same repository count, and the nearest one wins."""
+
+    def __init__(self, source: str) -> None:
+        folders = [Path(source), *Path(source).parents]
+        depth = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+        inherited: list[_Rules] = []
+        for folder in reversed(folders[1 : depth + 1]):
+            inherited = self._rules_in(str(folder)) + inherited
+        # Rules that leave out the source folder itself would leave nothing to ship.
+        inherited = [rules for rules in inherited if not rules.ignores(f"{source}/")]
+        self._by_folder = {source: self._rules_in(source) + inherited}
+
+    @staticmethod
+    def _rules_in(folder: str) -> list[_Rules]:
+        files = [path for name in (".git/info/exclude", *_IGNORE_FILES) if os.path.isfile(path := f"{folder}/{name}")]
+        return [_Rules(folder, files)] if files else []
+
+    def _nearest_first(self, folder: str) -> list[_Rules]:
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._rules_in(folder) + self._nearest_first(os.path.dirname(folder))
+        return self._by_folder[folder]
+
+    def keeps(self, entry: os.DirEntry[str]) -> bool:
+        if not is_worth_shipping(entry):
+            return False
+        for rules in self._nearest_first(os.path.dirname(entry.path)):
+            ignored = rules.ignores(f"{entry.path}/" if os.path.isdir(entry) else entry.path)
+            if ignored is not None:
+                return not ignored
+        return True

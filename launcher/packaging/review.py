@@ -1,0 +1,56 @@
+"""Mistakes between a spec and its script that can be seen before any money is spent."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from pathlib import Path
+
+from launcher.packaging.bundle import Bundle
+from launcher.plan.findings import Findings
+from launcher.spec.model import JobSpec
+
+
+def review(spec: JobSpec, bundle: Bundle) -> Findings:
+    findings = Findings(spec)
+    script, entrypoint = bundle.script, bundle.code.entrypoint
+    names = {file.name for file in bundle.files}
+    for error in script.syntax_errors:
+        findings.warn("entrypoint", f"this Python cannot parse {error}.")
+    if spec.checkpoints.sync == "direct" and not script.uses_runtime and not script.syntax_errors:
+        message = f"direct is done by launcher.runtime, which {entrypoint} does not import. Use sync: managed."
+        findings.refuse("checkpoints.sync", message)
+    if entrypoint.endswith(".sh") and b"\r\n" in Path(spec.entrypoint).read_bytes():
+        findings.refuse("entrypoint", f"{entrypoint} has Windows line ends, which a shell misreads. Save it with LF.")
+    if spec.uses_toolkit and spec.distribution != "none" and "setup.py" in names:
+        findings.refuse(
+            "source", "AWS's toolkit will not distribute a folder with a setup.py. List it in .launchignore."
+        )
+    if "launcher.py" in names and entrypoint != "launcher.py":
+        findings.warn("source", "`import launcher` gives launch's runtime, not your launcher.py. Rename that file.")
+
+    channels = {name.upper() for name in spec.inputs}
+    for channel, where in script.channels.items():
+        if channel not in channels:
+            have = ", ".join(spec.inputs) or "none"
+            findings.warn("inputs", f"{where} reads SM_CHANNEL_{channel}, and the spec's inputs are: {have}.")
+    _review_options(spec, bundle, findings)
+
+    for module in sorted(name for name in script.imports if "." not in name and name != "launcher"):
+        stem = posixpath.join(posixpath.dirname(entrypoint), module)
+        for name in (f"{stem}.py", f"{stem}/__init__.py"):
+            if name not in names and os.path.isfile(f"{spec.source}/{name}"):
+                findings.warn("source", f"{name} is imported, but ignored, so it does not ship. Name it under include.")
+    return findings
+
+
+def _review_options(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:
+    if spec.argument_style != "flags":
+        return
+    for option in bundle.script.options:
+        for name in {flag.lstrip("-") for flag in option.flags} & spec.hyperparameters.keys():
+            key = ("hyperparameters", name)
+            if option.source("type") == "bool" and spec.hyperparameters[name] is False:
+                findings.warn(key, f'{option.where} uses type=bool, which reads "False" as true. Read it from SM_HPS.')
+            elif option.literal("action") in ("store_true", "store_false"):
+                findings.warn(key, f"{option.where} takes no value for it. Move it to args: [--{name}].")

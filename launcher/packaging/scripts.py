@@ -1,0 +1,113 @@
+"""What a script and the modules that it imports reveal, read without running them."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_CHANNEL_VARIABLE = re.compile(r"SM_CHANNEL_([A-Z0-9_.-]+)")
+_LONGEST_SCRIPT = 1_000_000
+
+
+@dataclass
+class Option:
+    """One `add_argument` call."""
+
+    flags: list[str]
+    keywords: dict[str, ast.expr]
+    where: str
+
+    def literal(self, keyword: str) -> object:
+        try:
+            return ast.literal_eval(self.keywords[keyword])
+        except (KeyError, ValueError, TypeError):
+            return None
+
+    def source(self, keyword: str) -> str:
+        return ast.unparse(self.keywords[keyword]) if keyword in self.keywords else ""
+
+
+@dataclass
+class ScriptFacts:
+    imports: set[str] = field(default_factory=set)
+    logged_metrics: list[str] = field(default_factory=list)
+    channels: dict[str, str] = field(default_factory=dict)  # NAME of SM_CHANNEL_NAME -> file:line
+    options: list[Option] = field(default_factory=list)
+    syntax_errors: list[str] = field(default_factory=list)
+
+    @property
+    def uses_runtime(self) -> bool:
+        return any(module.startswith("launcher.runtime") for module in self.imports)
+
+
+def read_scripts(entrypoint: str, paths: Mapping[str, str]) -> ScriptFacts:
+    """`paths` gives each file's place on disk by its name. A shell script stands for the Python files that it names."""
+    facts = ScriptFacts()
+    waiting = [entrypoint]
+    if entrypoint.endswith(".sh"):
+        text = Path(paths[entrypoint]).read_text(errors="replace")
+        facts.channels = dict.fromkeys(_CHANNEL_VARIABLE.findall(text), entrypoint)
+        words = {posixpath.basename(word) for word in re.findall(r"[\w./-]+", text.replace(".py", ""))}
+        words |= {word.rpartition(".")[2] for word in words}
+        waiting = [name for name in paths if name.endswith(".py") and Path(name).stem in words]
+    seen = set(waiting)
+    while waiting:
+        name = waiting.pop(0)
+        for module in _read(name, Path(paths[name]), facts):
+            for root in {"", posixpath.dirname(entrypoint)}:
+                stem = posixpath.join(root, *module.split("."))
+                found = {f"{stem}.py", f"{stem}/__init__.py"} & paths.keys() - seen
+                seen |= found
+                waiting += sorted(found)
+    facts.logged_metrics = sorted(set(facts.logged_metrics))
+    return facts
+
+
+def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
+    if path.stat().st_size > _LONGEST_SCRIPT:
+        return set()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(path.read_bytes(), name)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        facts.syntax_errors.append(f"{name}:{getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}")
+        return set()
+    modules = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules |= set(_imported(node, name))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if channel := _CHANNEL_VARIABLE.fullmatch(node.value):
+                facts.channels.setdefault(channel[1], f"{name}:{node.lineno}")
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+            if node.func.attr == "add_argument":
+                flags = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+                facts.options.append(Option(flags, keywords, f"{name}:{node.lineno}"))
+            elif node.func.attr == "log" and not node.args:
+                facts.logged_metrics += [*keywords, *_spread_names(node)]
+    facts.imports |= modules
+    return modules
+
+
+def _imported(node: ast.Import | ast.ImportFrom, importer: str) -> Iterator[str]:
+    """Each module that the statement may load, with the packages above it."""
+    base: list[str] = []
+    if isinstance(node, ast.ImportFrom):
+        base = importer.split("/")[: -node.level] if node.level else []
+        base += node.module.split(".") if node.module else []
+    for alias in node.names:
+        parts = [*base, *alias.name.split(".")]
+        yield from (".".join(parts[: length + 1]) for length in range(len(parts)))
+
+
+def _spread_names(call: ast.Call) -> Iterator[str]:
+    """The keys of `**{"val/loss": loss}`."""
+    for keyword in call.keywords:
+        if keyword.arg is None and isinstance(keyword.value, ast.Dict):
+            yield from (str(key.value) for key in keyword.value.keys if isinstance(key, ast.Constant))

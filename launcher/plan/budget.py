@@ -1,0 +1,45 @@
+"""What a job can cost, and the time limit that keeps it within `max_cost`."""
+
+from __future__ import annotations
+
+import math
+
+from launcher.plan.choices import Choice
+from launcher.plan.findings import Findings
+from launcher.plan.model import Context, Cost
+from launcher.runtime.layout import DEFAULT_GRACE_SECONDS
+from launcher.spec.model import JobSpec
+
+
+def instance_price(spec: JobSpec, instance_type: str, context: Context) -> float | None:
+    """The spec's `hourly_price` is that of its first instance type alone."""
+    own = spec.resources.hourly_price if instance_type == spec.resources.instance_type else None
+    return own or context.hourly_prices.get(instance_type)
+
+
+def run_limit(spec: JobSpec, choice: Choice, context: Context, findings: Findings) -> tuple[int, Cost]:
+    """MaxRuntimeInSeconds, and the cost at on-demand rates, which spot never exceeds."""
+    resources = spec.resources
+    seconds = math.ceil(resources.max_run)
+    if context.locations.is_local:
+        return seconds, Cost(None, None)
+    prices = {cluster: instance_price(spec, cluster.instance_type, context) for cluster in choice.clusters}
+    if unknown := [cluster.instance_type for cluster, price in prices.items() if price is None]:
+        if resources.max_cost and context.offline:
+            findings.warn("resources.max_cost", f"the price of {unknown[0]} is not known offline; submit looks it up.")
+        elif resources.max_cost:
+            message = f"cannot be enforced, because the price of {unknown[0]} is unknown. Set resources.hourly_price."
+            findings.refuse("resources.max_cost", message)
+        return seconds, Cost(None, None)
+
+    hourly = [cluster.instance_count * price for cluster, price in prices.items() if price is not None]
+    dearest = max(hourly)
+    # The hosts are billed through the grace period after the limit, and while they are kept warm.
+    extra = DEFAULT_GRACE_SECONDS + (resources.keep_alive or 0)
+    if resources.max_cost:
+        left = resources.max_cost - context.spent
+        affordable = math.floor(left / dearest * 3600 - extra)
+        if affordable < 1:
+            findings.refuse("resources.max_cost", f"${left:,.2f} buys no training time at ${dearest:,.2f} an hour.")
+        seconds = max(1, min(seconds, affordable))
+    return seconds, Cost(round(hourly[0], 4), round(dearest * (seconds + extra) / 3600, 2))

@@ -1,0 +1,155 @@
+"""Makes the plan: the one place that decides what a container sees."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.errors import SpecError
+from launcher.plan.budget import run_limit
+from launcher.plan.checks import check_anywhere, check_cloud, check_scaling
+from launcher.plan.choices import choices, processes_per_host
+from launcher.plan.findings import Findings
+from launcher.plan.images import ImageError, aws_image, distribution_problems
+from launcher.plan.instances import has_gpus
+from launcher.plan.limits import check_limits
+from launcher.plan.model import Context, Plan
+from launcher.plan.request import build_request, estimator_flags
+from launcher.runtime.record import CheckpointSettings, Code, JobRecord, Settings
+from launcher.runtime.scaling import Scaling, ScalingError, resolve_scaling
+from launcher.spec.model import JobSpec
+from launcher.spec.values import parse_interval
+
+
+def make_plan(spec: JobSpec, code: Code, context: Context) -> Plan:
+    """Pure: the same arguments give the same plan. Raises SpecError with every problem."""
+    findings = Findings(spec)
+    is_local = context.locations.is_local
+    if is_local:
+        spec = _for_this_machine(spec, findings)
+    check_anywhere(spec, code, findings)
+    spec = _with_input_uris(spec, context, findings)
+    walk = choices(spec)
+    choice = walk[context.choice]
+    cluster = choice.clusters[0]
+    per_host = processes_per_host(spec, cluster.instance_type, context.local_gpus if is_local else None)
+    world_size = per_host and per_host * cluster.instance_count
+    if not is_local:
+        check_cloud(spec, walk, code, context, findings)
+        findings.problems += distribution_problems(choice.spec)
+    elif world_size:
+        check_scaling(spec, cluster, world_size, findings, may_idle=context.run is not None)
+
+    run = context.run or context.name
+    record = JobRecord(
+        name=context.name,
+        run=run,
+        parent=context.parent,
+        choice=context.choice,
+        code=code,
+        settings=_settings(choice.spec, run, context),
+        spec=spec.to_dict(),
+        bundle_uri=context.locations.bundle(code.sha256),
+        image=context.image or _image(choice.spec, context, findings),
+        baked=context.baked,
+    )
+    for name in spec.hyperparameters.keys() & estimator_flags(choice.spec, record, context.region).keys():
+        findings.refuse(("hyperparameters", name), "launch sets this itself. Remove it.")
+    max_run, cost = run_limit(spec, choice, context, findings)
+    request = build_request(choice, record, context, max_run)
+    check_limits(request, findings)
+    if findings.problems:
+        raise SpecError(findings.problems)
+    return Plan(
+        request=request,
+        record=record,
+        record_uri=context.locations.record(context.name),
+        hosts=cluster.instance_count,
+        processes_per_host=per_host,
+        scaling=_scaling(record.settings, world_size),
+        cost=cost,
+        warnings=findings.warnings,
+    )
+
+
+def _for_this_machine(spec: JobSpec, findings: Findings) -> JobSpec:
+    resources = spec.resources.model_copy(update={"fallback": [], "wait": None})
+    spec = spec.model_copy(update={"resources": resources})
+    for name, channel in spec.inputs.items():
+        if not channel.uri:
+            findings.refuse(("inputs", name), "FSx and EFS are not mounted here. Give this input a path under local:.")
+    if spec.distribution in ("smddp", "smp"):
+        findings.warn("distribution", f"{spec.distribution} exists only in AWS's images, so here it runs as plain DDP.")
+        return spec.model_copy(update={"distribution": "ddp", "supervisor": "launcher"})
+    return spec
+
+
+def _with_input_uris(spec: JobSpec, context: Context, findings: Findings) -> JobSpec:
+    """Local paths become the URIs that the job reads, so that its record is of use on another machine."""
+    inputs = dict(spec.inputs)
+    for name, channel in spec.inputs.items():
+        if channel.uri and channel.is_local:
+            here = (
+                Path(channel.uri).absolute().as_uri() if context.locations.is_local else context.locations.input(name)
+            )
+            inputs[name] = channel.model_copy(update={"uri": context.input_uris.get(name, here)})
+        elif channel.uri and channel.uri.startswith("file://") and not context.locations.is_local:
+            findings.refuse(
+                ("inputs", name), "SageMaker cannot read file://. Give a plain path, and launch uploads it."
+            )
+    return spec.model_copy(update={"inputs": inputs})
+
+
+def _settings(spec: JobSpec, run: str, context: Context) -> Settings:
+    own_uri = None if context.locations.is_local else spec.checkpoints.uri
+    # Without the slash, the prefix runs/a would also take in runs/ab.
+    uri = (context.checkpoint_uri or own_uri or context.locations.checkpoints(run)).rstrip("/") + "/"
+    processes = spec.resources.processes_per_host
+    return Settings(
+        distribution=spec.distribution,
+        processes_per_host=processes if isinstance(processes, int) else None,
+        argument_style=spec.argument_style,
+        hyperparameter_order=list(spec.hyperparameters),
+        args=spec.args,
+        env_names=list(spec.env),
+        secrets=spec.secrets,
+        codeartifact=spec.aws.codeartifact,
+        scaling=spec.scaling.model_dump(exclude_none=True),
+        checkpoints=CheckpointSettings(
+            uri, spec.checkpoints.sync, *parse_interval(spec.checkpoints.every), spec.checkpoints.keep
+        ),
+        spot=spec.spot is not None,
+        stall_seconds=spec.resources.stall_timeout,
+        volume_gb=spec.resources.volume_gb,
+        region=context.region,
+    )
+
+
+def _image(spec: JobSpec, context: Context, findings: Findings) -> str:
+    if spec.image.uri:
+        return spec.image.uri
+    if context.locations.is_local:
+        return "local"
+    if spec.image.needs_build:
+        return f"000000000000.dkr.ecr.{context.region}.amazonaws.com/{spec.image.repository}@sha256:{'0' * 64}"
+    try:
+        return aws_image(
+            pytorch=spec.image.pytorch,
+            python=spec.image.python,
+            region=context.region,
+            gpu=has_gpus(spec.resources.instance_type),
+            distribution=spec.distribution,
+        )
+    except ImageError as error:
+        findings.refuse(error.key, str(error))
+        return "unknown"
+
+
+def _scaling(settings: Settings, world_size: int | None) -> Scaling:
+    """Where the world size is unknown, only what does not depend on it."""
+    if world_size:
+        return resolve_scaling(settings.scaling, world_size)
+    global_batch, lr = settings.scaling.get("global_batch"), None
+    with suppress(ScalingError):
+        lr = resolve_scaling({**settings.scaling, "device_batch": None}, 1).lr
+    return Scaling(global_batch, settings.scaling.get("device_batch"), 1, lr)

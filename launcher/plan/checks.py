@@ -1,0 +1,190 @@
+"""Combinations that AWS refuses, and settings that nothing would act on."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from launcher.plan.choices import Choice, Cluster, clusters, processes_per_host
+from launcher.plan.findings import Findings
+from launcher.plan.instances import find_instance, instance_types
+from launcher.plan.model import Context
+from launcher.plan.request import MAX_METRICS, aws_limits_the_wait
+from launcher.runtime.layout import HIDDEN_CHANNELS
+from launcher.runtime.record import Code
+from launcher.runtime.scaling import ScalingError, resolve_scaling
+from launcher.spec.explain import did_you_mean
+from launcher.spec.model import JobSpec
+from launcher.spec.substitute import CONTAINER_KEYS, is_for_container, placeholders
+from launcher.spec.values import format_duration
+
+_LONGEST_RUN = 28 * 86400
+_S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")
+
+
+def check_anywhere(spec: JobSpec, code: Code, findings: Findings) -> None:
+    """What holds for a local run as for SageMaker."""
+    if spec.distribution == "none" and spec.resources.processes_per_host not in ("auto", 1):
+        findings.refuse("resources.processes_per_host", "distribution: none runs one process on each host. Use ddp.")
+    for name in spec.secrets.keys() & spec.env.keys():
+        findings.refuse(("secrets", name), "is also set under env. Keep one.")
+    for name, channel in spec.inputs.items():
+        if name in HIDDEN_CHANNELS:
+            findings.refuse(("inputs", name), "launch uses this channel itself. Choose another name.")
+        if channel.uri and not channel.is_local and not channel.uri.startswith("file://"):
+            _check_s3_uri(channel.uri, ("inputs", name), findings)
+    for name in spec.hyperparameters:
+        if name.startswith("-") or not name.strip():
+            findings.refuse(("hyperparameters", name), "write the name alone: launch adds the dashes.")
+        elif name.startswith("sagemaker_"):
+            findings.warn(("hyperparameters", name), "names that start with sagemaker_ do not reach the script.")
+    if spec.scaling.base_batch and spec.scaling.rule is None:
+        findings.warn("scaling.base_batch", "has no effect without rule: linear or rule: sqrt.")
+    if len({*code.logged_metrics, *spec.metrics}) > MAX_METRICS >= len(spec.metrics):
+        findings.warn("metrics", f"SageMaker's console charts {MAX_METRICS} metrics. `launch metrics` shows them all.")
+    if spec.uses_toolkit:
+        _check_toolkit(spec, code, findings)
+
+
+def check_scaling(spec: JobSpec, cluster: Cluster, world_size: int, findings: Findings, *, may_idle: bool) -> None:
+    settings = spec.scaling.model_dump(exclude_none=True)
+    is_fallback = len(cluster.key) > 1
+    try:
+        scaling = resolve_scaling(settings, world_size)
+    except ScalingError as error:
+        if is_fallback and error.key == "global_batch":
+            findings.refuse(cluster.key, f"{error} With scaling.device_batch too, the shares may be uneven.")
+        else:
+            findings.refuse(("scaling", error.key), error.reason)
+        return
+    micro_batches = (
+        math.ceil(scaling.global_batch / scaling.device_batch)
+        if scaling.global_batch and scaling.device_batch
+        else world_size
+    )
+    if micro_batches < world_size:
+        message = (
+            f"a global batch of {scaling.global_batch} makes {micro_batches} micro-batches of {scaling.device_batch}, "
+            f"so {world_size - micro_batches} of {world_size} processes would idle. "
+            "Use fewer processes, a smaller device_batch or a larger global_batch."
+        )
+        (findings.warn if may_idle else findings.refuse)(
+            cluster.key if is_fallback else "scaling.device_batch", message
+        )
+    known = settings | {key: value for key, value in vars(scaling).items() if value is not None} | {"rule": ""}
+    for path, name in placeholders(spec.model_dump(include=set(CONTAINER_KEYS))):
+        if name.startswith("scaling.") and name.removeprefix("scaling.") not in known:
+            findings.refuse(path, f"${{{name}}} has no value with this spec's scaling section.")
+
+
+def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context, findings: Findings) -> None:
+    resources, aws = spec.resources, spec.aws
+    for choice in walk:
+        for cluster in choice.clusters:
+            _check_instance(spec, cluster, findings)
+            if per_host := processes_per_host(spec, cluster.instance_type):
+                may_idle = len(cluster.key) > 1 or context.run is not None
+                check_scaling(choice.spec, cluster, per_host * cluster.instance_count, findings, may_idle=may_idle)
+    if len(walk) == 1 and walk[0].wait and not aws_limits_the_wait(walk[0]):
+        message = "AWS enforces this only for on-demand accelerated instances, from 30m up. On spot, set spot.max_wait."
+        findings.warn((*walk[0].clusters[-1].key, "wait"), message)
+
+    if resources.max_run > _LONGEST_RUN:
+        findings.refuse("resources.max_run", "SageMaker runs a job for at most 28d. Continue it with `launch resume`.")
+    if spec.spot and spec.spot.max_wait and spec.spot.max_wait < resources.max_run:
+        limit = format_duration(resources.max_run)
+        findings.refuse(
+            "spot.max_wait", f"counts waiting and running, so it must be at least resources.max_run ({limit})."
+        )
+    if any(cluster.spot for cluster in clusters(spec)):
+        for key in ("keep_alive", "training_plan"):
+            if getattr(resources, key):
+                findings.refuse(("resources", key), "cannot be combined with spot. Remove one.")
+
+    if spec.model_parallel and spec.distribution != "smp":
+        findings.refuse("model_parallel", "has no effect without distribution: smp.")
+    if spec.supervisor == "launcher" and spec.uses_toolkit:
+        findings.refuse("supervisor", f"distribution: {spec.distribution} runs only under AWS's toolkit.")
+    if bool(aws.subnets) != bool(aws.security_groups):
+        findings.refuse(
+            "aws.subnets" if aws.subnets else "aws.security_groups", "a VPC needs subnets and security_groups."
+        )
+    for name, channel in spec.inputs.items():
+        if not channel.uri and not aws.subnets:
+            findings.refuse(
+                ("inputs", name), "a file system is reached through a VPC. Set aws.subnets and aws.security_groups."
+            )
+    for key, uri in ((("checkpoints", "uri"), spec.checkpoints.uri), (("aws", "output_uri"), aws.output_uri)):
+        if uri:
+            _check_s3_uri(uri, key, findings)
+    if aws.bucket and not _S3_URI.fullmatch(f"s3://{aws.bucket.replace('/', ' ')}"):
+        findings.refuse("aws.bucket", f"{aws.bucket!r} is not a bucket's name. Give the name alone, without s3://.")
+    if "TrainingJobName" in aws.request:
+        findings.refuse("aws.request.TrainingJobName", "launch names the job. Set name, or pass --idempotency-key.")
+    if aws.network_isolation:
+        _check_isolation(spec, code, context, findings)
+
+
+def _check_s3_uri(uri: str, key: tuple[str, str], findings: Findings) -> None:
+    if not _S3_URI.fullmatch(uri):
+        findings.refuse(key, f"{uri!r} is not an S3 URI, as in s3://my-bucket/prefix/.")
+
+
+def _check_instance(spec: JobSpec, cluster: Cluster, findings: Findings) -> None:
+    name, key = cluster.instance_type, (*cluster.key, "instance_type")
+    instance = find_instance(name)
+    if len(cluster.key) > 1 and name == spec.resources.instance_type:
+        return
+    if not re.fullmatch(r"ml\.[a-z0-9-]+\.[a-z0-9]+", name):
+        advice = (
+            " To run here, use `launch local`." if name.startswith("local") else did_you_mean(name, instance_types())
+        )
+        findings.refuse(key, f"{name!r} is not a SageMaker instance type, such as ml.g5.xlarge.{advice}")
+    elif instance is None:
+        findings.warn(
+            key, f"{name} is not in launch's table, so its GPUs are unknown.{did_you_mean(name, instance_types())}"
+        )
+    else:
+        processes = processes_per_host(spec, name) or 1
+        if 0 < instance.gpus < processes:
+            findings.refuse(
+                "resources.processes_per_host", f"{processes} is more than the {instance.gpus} GPUs of {name}."
+            )
+        if 0 < (instance.nvme_gb or 0) < spec.resources.volume_gb:
+            findings.warn("resources.volume_gb", f"{name} has a fixed disk of {instance.nvme_gb} GB.")
+
+
+def _check_isolation(spec: JobSpec, code: Code, context: Context, findings: Findings) -> None:
+    needs_network = {
+        "secrets": spec.secrets and "Pass them another way.",
+        "checkpoints.sync": spec.checkpoints.sync == "direct" and "Use sync: managed.",
+        "supervisor": spec.uses_toolkit and "The toolkit downloads the code itself. Use supervisor: launcher.",
+        "requirements": (code.requirements or code.requirements_file)
+        and not context.baked
+        and "Bake them in with `submit --build`, or ship them as wheels.",
+    }
+    for key, advice in needs_network.items():
+        if advice:
+            findings.refuse(key, f"needs the network, which aws.network_isolation cuts off. {advice}")
+
+
+def _check_toolkit(spec: JobSpec, code: Code, findings: Findings) -> None:
+    beyond = {
+        "args": spec.args,
+        "argument_style": spec.argument_style != "flags",
+        "secrets": spec.secrets,
+        "resources.stall_timeout": spec.resources.stall_timeout,
+    }
+    advice = "Remove it, or use supervisor: launcher with distribution: ddp."
+    for key in filter(beyond.get, beyond):
+        findings.refuse(key, f"AWS's toolkit cannot honour this. {advice}")
+    for path, name in placeholders(spec.model_dump(include=set(CONTAINER_KEYS))):
+        if is_for_container(name):
+            findings.refuse(path, f"AWS's toolkit does not substitute ${{{name}}}. {advice}")
+    if code.entrypoint.endswith(".sh") and spec.distribution != "none":
+        findings.refuse("entrypoint", "AWS's toolkit distributes only a .py file.")
+    if not re.fullmatch(r"[A-Za-z0-9._+\-/]+", code.entrypoint):
+        findings.refuse("entrypoint", "AWS's toolkit takes only letters, digits and ._+-/ in this name.")
+    for name, value in spec.hyperparameters.items():
+        if not re.fullmatch(r"[\w.,:/=+@%-]+", str(value)) or value is None:
+            findings.warn(("hyperparameters", name), "toolkits before 5.1.3 pass this through a shell, unquoted.")

@@ -1,0 +1,122 @@
+"""The sources of a spec's values, and how a later one overrides an earlier one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Problem, SpecError
+from launcher.home import config_file
+from launcher.spec.document import MAX_BYTES, MAX_DEPTH, parse, scalar
+from launcher.spec.origins import KeyPath, Origin, Origins
+
+_KEY = r""""[^"]+"|'[^']+'|[^.="'\[\]]+"""
+_OVERRIDE = re.compile(rf"((?:{_KEY})(?:\.(?:{_KEY}))*)=(.*)", re.DOTALL)
+_INPUT_SOURCES = {"uri", "fsx", "efs"}
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any]
+    origins: Origins
+    problems: list[Problem] = field(default_factory=list)
+
+    def take_local(self) -> Layer:
+        """Removes the `local:` section, and gives it as a layer of its own."""
+        section = self.values.pop("local", None)
+        if not isinstance(section, dict | None):
+            self.problems.append(self.origins.problem(("local",), "must be a mapping of keys to override."))
+            section = None
+        known = {
+            path[1:]: replace(origin, section=("local",))
+            for path, origin in self.origins.known.items()
+            if path[:1] == ("local",)
+        }
+        return Layer(section or {}, Origins(known))
+
+
+def file_layer(path: Path) -> Layer:
+    try:
+        with path.open("rb") as file:
+            document = parse(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise SpecError([Problem(str(path), "", f"cannot read the spec: {error.strerror}.")]) from None
+    if not isinstance(document.value, dict | None):
+        message = "a spec is a YAML mapping, with lines such as `entrypoint: train.py`."
+        raise SpecError([Problem(f"{path}:1", "", message)])
+    folders = (path.absolute().parent,)
+    known = {key: Origin(f"{path}:{line}", folders) for key, line in {(): 1, **document.lines}.items()}
+    return Layer(document.value or {}, Origins(known), document.problems)
+
+
+def default_layers() -> list[Layer]:
+    """The user's config file, then LAUNCH_ROLE and LAUNCH_BUCKET."""
+    layers = [file_layer(config_file())] if config_file().is_file() else []
+    for key, variable in (("role", "LAUNCH_ROLE"), ("bucket", "LAUNCH_BUCKET")):
+        if value := os.environ.get(variable):
+            layers.append(Layer({"aws": {key: value}}, Origins({(): Origin(variable)})))
+    return layers
+
+
+def override_layer(text: str, folders: tuple[Path, ...]) -> Layer:
+    """One `--set key=value`. The value is one scalar, unless it opens with a bracket, a brace or a quote."""
+    origins = Origins({(): Origin("--set", folders)})
+    override = _OVERRIDE.fullmatch(text)
+    keys = [key.strip().strip("\"'") for key in re.findall(_KEY, override[1])] if override else []
+    if not override or len(keys) > MAX_DEPTH:
+        message = (
+            f"{text!r} is not KEY=VALUE, as in resources.instance_count=2. A list is set whole, as in args=[a, b]."
+        )
+        return Layer({}, origins, [Problem("--set", "", message)])
+    value: Any = scalar(override[2]) if override[2] else ""
+    if override[2].startswith(("[", "{", '"', "'")):
+        try:
+            value = parse(override[2], "--set").value
+        except SpecError as error:
+            return Layer({}, origins, [Problem("--set", override[1], error.problems[0].message)])
+    for key in reversed(keys):
+        value = {key: value}
+    return Layer(value, origins)
+
+
+def merge(layers: Iterable[Layer]) -> Layer:
+    merged = Layer({}, Origins())
+    for layer in layers:
+        _merge(merged.values, layer.values, (), layer.origins, merged.origins)
+        merged.problems += layer.problems
+    return merged
+
+
+def _merge(base: dict[str, Any], over: dict[str, Any], path: KeyPath, source: Origins, origins: Origins) -> None:
+    for key, value in over.items():
+        here = (*path, key)
+        if path == ("inputs",):
+            _prepare_input(base, key, value)
+        if value is None and path[:1] not in (("hyperparameters",), ("model_parallel",)):
+            base.pop(key, None)
+        elif isinstance(value, dict):
+            if not isinstance(base.get(key), dict):
+                base[key] = {}
+                origins.known[here] = source.of(here)
+            _merge(base[key], value, here, source, origins)
+        else:
+            if key in base:
+                origins.known = {known: at for known, at in origins.known.items() if known[: len(here)] != here}
+            base[key] = value
+            origins.known[here] = source.of(here)
+            if isinstance(value, list):
+                origins.known |= {known: at for known, at in source.known.items() if known[: len(here)] == here}
+
+
+def _prepare_input(inputs: dict[str, Any], name: str, override: Any) -> None:
+    """A mapping refines the shorthand beneath it, but one kind of source replaces another."""
+    if not isinstance(override, dict):
+        return
+    if isinstance(inputs.get(name), str):
+        inputs[name] = {"uri": inputs[name]}
+    if isinstance(inputs.get(name), dict) and (_INPUT_SOURCES & override.keys()) - inputs[name].keys():
+        del inputs[name]
