@@ -1,0 +1,1 @@
+"""What maskrcnn.py and ssd.py are built from."""
