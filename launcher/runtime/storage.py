@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import unquote
 
 # SageMaker's sync agent passes over names that end so, which keeps half-written files out of S3.
 UNFINISHED_SUFFIX = ".sagemaker-ignore"
@@ -49,11 +50,11 @@ class Store(Protocol):
 
 
 def open_store(uri: str, client: Any = None) -> Store:
-    """`uri` is s3://BUCKET/PREFIX, or file:// and a path as it stands. `client` is a boto3 S3 client."""
+    """`uri` is s3://BUCKET/PREFIX, or what `Path.as_uri` gives. `client` is a boto3 S3 client."""
     if uri.startswith("s3://"):
         return S3Store(uri, client or s3_client())
     if uri.startswith("file://"):
-        return FolderStore(Path(uri.removeprefix("file://")))
+        return FolderStore(Path(unquote(uri.removeprefix("file://"))))
     raise ValueError(f"{uri} is neither an s3:// nor a file:// location.")
 
 
@@ -82,7 +83,7 @@ def replacing(path: Path) -> Iterator[Path]:
 class FolderStore:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.uri = f"file://{root}/"
+        self.uri = root.absolute().as_uri() + "/"
 
     def list(self) -> list[Entry]:
         return sorted(self._entries(), key=lambda entry: entry.key)
