@@ -1,0 +1,1 @@
+"""What the BERT and Trainer scripts are made of."""

@@ -1,0 +1,51 @@
+# Fine-tunes a text classifier with the Hugging Face Trainer. See docs/workloads/hf-trainer.md.
+name: hf-trainer
+entrypoint: ../entrypoints/hf_trainer.py
+requirements: ["accelerate>=1.16", "transformers>=5.27"]
+image: {pytorch: 2.14}
+resources:
+  instance_type: ml.g5.12xlarge
+  instance_count: 1
+  volume_gb: 100
+  max_run: 6h
+spot: true
+inputs:
+  train: s3://${bucket}/datasets/text-classification/
+hyperparameters:
+  model_name_or_path: google-bert/bert-base-uncased
+  max_seq_length: 128
+  output_dir: ${checkpoint_dir}
+  per_device_train_batch_size: ${scaling.device_batch}
+  gradient_accumulation_steps: ${scaling.accumulation}
+  learning_rate: ${scaling.lr}
+  num_train_epochs: 3
+  warmup_steps: 0.06  # below 1, a share of all steps
+  weight_decay: 0.01
+  bf16: true
+  save_steps: 500
+  save_total_limit: 3
+  logging_steps: 50
+  log_on_each_node: false
+  disable_tqdm: true
+scaling:
+  global_batch: 64
+  device_batch: 16
+  base_lr: 3e-5
+checkpoints:
+  sync: managed
+metrics:
+  loss: '''loss'': ''?([-+.e\d]+)'
+  eval_loss: '''eval_loss'': ''?([-+.e\d]+)'
+  eval_accuracy: '''eval_accuracy'': ''?([-+.e\d]+)'
+
+local:
+  resources: {instance_count: 2, processes_per_host: 1}
+  inputs: {train: null}
+  hyperparameters:
+    generated_data: true
+    model_name_or_path: null  # a small untrained BERT, so nothing is downloaded
+    max_steps: 200
+    bf16: false
+    save_steps: 25
+    logging_steps: 10
+  scaling: {global_batch: 32, device_batch: 8, base_lr: 2e-3}
