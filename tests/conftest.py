@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.offline import sitecustomize as offline
+from tests.support.standin.fixtures import module_standin, standin, standin_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
