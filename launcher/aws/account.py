@@ -64,8 +64,10 @@ class Account:
     @property
     def bucket(self) -> str:
         """The name of the spec's bucket, or of the default one. It may not exist yet."""
-        if self._spec_bucket:
-            return self._resolved(self._spec_bucket)
+        return self._resolved(self._spec_bucket) if self._spec_bucket else self.default_bucket
+
+    @property
+    def default_bucket(self) -> str:
         return f"sagemaker-{self.region}-{self.account_id}"
 
     @property

@@ -30,7 +30,7 @@ class Clients:
     """One botocore session. Not thread-safe, though the clients that it makes are."""
 
     def __init__(self, profile: str | None) -> None:
-        self._answered = False
+        self._answered: set[str] = set()
         self._session = botocore.session.Session(profile=profile)
         self._session.register("creating-client-class", lambda base_classes, **_: base_classes.insert(0, _Translating))
         self._session.register("needs-retry", self._give_up_on_a_dead_endpoint)
@@ -54,9 +54,11 @@ class Clients:
             except ValueError as error:
                 raise NoAccess(f"{error}. Check AWS_ENDPOINT_URL and the region.") from error
 
-    def _give_up_on_a_dead_endpoint(self, attempts: int, caught_exception: Exception | None, **_: Any) -> None:
+    def _give_up_on_a_dead_endpoint(
+        self, endpoint: Any, attempts: int, caught_exception: Exception | None, **_: Any
+    ) -> None:
         """Patience is for an endpoint that has answered before; a wrong one is reported at once."""
         if caught_exception is None:
-            self._answered = True
-        elif not self._answered and attempts >= _ATTEMPTS_BEFORE_ANY_ANSWER:
+            self._answered.add(endpoint.host)
+        elif endpoint.host not in self._answered and attempts >= _ATTEMPTS_BEFORE_ANY_ANSWER:
             raise caught_exception

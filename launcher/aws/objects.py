@@ -1,0 +1,159 @@
+"""Small objects in S3, by URI, under the spec's encryption and the default bucket's owner."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from launcher.aws.errors import AwsError, translated
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from launcher.aws.account import Account
+
+log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+class Stored(NamedTuple):
+    body: bytes
+    etag: str
+    modified: float  # seconds since the epoch
+
+
+def split(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+class Objects:
+    def __init__(self, account: Account, kms_key: str | None = None) -> None:
+        self.account = account
+        self.kms_key = kms_key
+
+    @property
+    def client(self) -> Any:
+        return self.account.client("s3")
+
+    @property
+    def encryption(self) -> dict[str, str]:
+        return {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self.kms_key} if self.kms_key else {}
+
+    def owner(self, bucket: str) -> dict[str, str]:
+        """Anyone can register the default bucket's name first, so S3 is asked to check the owner on every call."""
+        default = bucket.startswith("sagemaker-") and bucket == self.account.default_bucket
+        return {"ExpectedBucketOwner": self.account.account_id} if default else {}
+
+    def read(self, uri: str) -> Stored | None:
+        """None where it is absent."""
+        try:
+            reply = self.client.get_object(**self._address(uri))
+        except AwsError as error:
+            if error.absent:
+                return None
+            raise
+        with translated("s3:GetObject"):
+            return Stored(reply["Body"].read(), reply["ETag"], reply["LastModified"].timestamp())
+
+    def open(self, uri: str) -> IO[bytes]:
+        """A stream. Reading it raises botocore's own errors: see `errors.translated`."""
+        return self.client.get_object(**self._address(uri))["Body"]
+
+    def head(self, uri: str) -> dict[str, Any] | None:
+        """None where it is absent, or where S3 will not say: without ListBucket, absence reads as a denial."""
+        try:
+            return self.client.head_object(**self._address(uri))
+        except AwsError as error:
+            if error.absent or error.denied:
+                return None
+            raise
+
+    def sizes(self, prefix: str, limit: int | None = None) -> dict[str, int]:
+        """Each object's size, by its key below the prefix."""
+        bucket, key = split(prefix)
+        paging = {"MaxItems": limit, "PageSize": limit} if limit else {}
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=bucket, Prefix=key, PaginationConfig=paging, **self.owner(bucket)
+        )
+        return {item["Key"].removeprefix(key): item["Size"] for page in pages for item in page.get("Contents", [])}
+
+    def write(self, uri: str, body: bytes, **conditions: str) -> str:
+        """Returns the ETag."""
+        arguments = {**self._address(uri), **self.encryption, **conditions}
+        return self.into(arguments["Bucket"], lambda: self.client.put_object(Body=body, **arguments)["ETag"])
+
+    def swap(self, uri: str, body: bytes, etag: str | None) -> str | None:
+        """Writes only over that ETag, or with None only where nothing is. The new ETag; None if another came first."""
+        try:
+            return self.write(uri, body, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
+        except AwsError as error:
+            if error.code not in _LOST_RACE:
+                raise
+        # After a lost reply, the write that came first is our own.
+        stored = self.read(uri)
+        return stored.etag if stored and stored.body == body else None
+
+    def into(self, bucket: str, write: Callable[[], _Result]) -> _Result:
+        """Runs a write. The default bucket is created only when S3 says that it is absent, which needs no listing."""
+        with self._refusing_a_foreign(bucket):
+            try:
+                return write()
+            except AwsError as error:
+                if error.code != "NoSuchBucket":
+                    raise
+                self._create(bucket)
+                return write()
+
+    def _address(self, uri: str) -> dict[str, str]:
+        bucket, key = split(uri)
+        return {"Bucket": bucket, "Key": key, **self.owner(bucket)}
+
+    def _create(self, bucket: str) -> None:
+        region = self.account.region
+        if not self.owner(bucket):
+            raise AwsError(
+                f"the bucket {bucket} does not exist. Check its name, or create it with "
+                f"`aws s3 mb s3://{bucket} --region {region}`.",
+                "NoSuchBucket",
+            )
+        # S3 refuses to be told its own default region.
+        place = {} if region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        try:
+            self.client.create_bucket(Bucket=bucket, **place)
+            log.info("Created the default bucket, %s.", bucket)
+        except AwsError as error:
+            if error.denied:
+                raise AwsError(
+                    f"the default bucket {bucket} does not exist, and you may not create it. "
+                    "Have it created, or name another with aws.bucket or LAUNCH_BUCKET."
+                ) from error
+            if error.code not in ("BucketAlreadyOwnedByYou", "OperationAborted"):
+                raise
+
+    @contextmanager
+    def _refusing_a_foreign(self, bucket: str) -> Iterator[None]:
+        try:
+            yield
+        except AwsError as error:
+            suspect = error.denied and self.owner(bucket)
+            if not (suspect or error.code == "BucketAlreadyExists"):
+                raise
+            if suspect and self._answers(bucket, **self.owner(bucket)):
+                raise
+            if suspect and not self._answers(bucket):
+                raise AwsError(f"{error} If the policies allow it, another account owns that bucket.") from error
+            raise AwsError(
+                f"the default bucket {bucket} belongs to another account, so nothing was sent to it. "
+                "Name a bucket of your own with aws.bucket or LAUNCH_BUCKET."
+            ) from error
+
+    def _answers(self, bucket: str, **owner: str) -> bool:
+        try:
+            self.client.head_bucket(Bucket=bucket, **owner)
+        except AwsError:
+            return False
+        return True
