@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from launcher.aws.errors import AwsError, NoAccess, translated
+from launcher.aws.errors import AwsError, NotSetUp, translated
 from launcher.errors import SpecError, UsageError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Account:
     def region(self) -> str:
         region = self._given_region or self._spec_region or self._once(("region",), self._clients.default_region)
         if not region:
-            raise NoAccess("no AWS region is set. Pass --region, or set aws.region in the spec or AWS_DEFAULT_REGION.")
+            raise NotSetUp("no AWS region is set. Pass --region, or set aws.region in the spec or AWS_DEFAULT_REGION.")
         return region
 
     @property

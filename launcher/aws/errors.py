@@ -47,6 +47,10 @@ class NoAccess(ServiceError):
     """No call can succeed: there is no region, the credentials are missing or bad, or AWS does not answer."""
 
 
+class NotSetUp(NoAccess):
+    """There is no region or there are no credentials at all, as for someone who only runs locally."""
+
+
 @contextmanager
 def translated(action: str, region: str | None = None, parameters: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Raises AwsError or NoAccess in place of botocore's errors. `action` is like `s3:PutObject`."""
@@ -57,7 +61,7 @@ def translated(action: str, region: str | None = None, parameters: Mapping[str, 
     except exceptions.ClientError as error:
         raise _refusal(error.response.get("Error", {}), action, region, parameters or {}) from error
     except exceptions.NoCredentialsError as error:
-        raise NoAccess(
+        raise NotSetUp(
             "found no AWS credentials. Run `aws configure` or `aws sso login`, or pass --profile. "
             "`launch local` needs none."
         ) from error

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import typer
 
+from launcher.cli import doctor, init, jobs, local, logs, specs
+
 app = typer.Typer(
     help="Run a PyTorch training job on this machine or on Amazon SageMaker, from one YAML file.",
     no_args_is_help=True,
@@ -14,9 +16,17 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _launch() -> None:
-    pass
-
-
 # One line for each command, in the order of --help.
+app.command()(init.init)
+app.command()(specs.validate)
+app.command()(specs.schema)
+app.command()(specs.plan)
+app.command()(local.local)
+app.command()(logs.logs)
+app.command()(jobs.status)
+app.command("list")(jobs.list_jobs)
+app.command()(jobs.wait)
+app.command()(jobs.stop)
+app.command()(jobs.fetch)
+app.command()(jobs.checkpoints)
+app.command()(doctor.doctor)

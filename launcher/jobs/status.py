@@ -8,7 +8,7 @@ from typing import Literal
 from launcher.errors import Exit
 
 Backend = Literal["local", "sagemaker"]
-TIME_LIMITS = ("MaxRuntimeExceeded", "MaxWaitTimeExceeded")
+TIME_LIMITS = {"MaxRuntimeExceeded": "resources.max_run", "MaxWaitTimeExceeded": "spot.max_wait"}
 _EXITS = {"Completed": Exit.DONE, "Failed": Exit.FAILED, "Stopped": Exit.STOPPED, "Deleting": Exit.STOPPED}
 
 

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import launcher.runtime
 from launcher.errors import SpecError, UsageError
-from launcher.home import home, write_atomically
+from launcher.home import home
 from launcher.packaging.contents import File, digest, walk
 from launcher.packaging.ignore import IgnoreRules, is_worth_shipping
 from launcher.packaging.requirements import gather_requirements
 from launcher.packaging.scripts import ScriptFacts, read_scripts
 from launcher.runtime.layout import BUNDLE_FILE
 from launcher.runtime.record import Code
+from launcher.runtime.storage import replacing
 from launcher.spec.model import JobSpec
 
 MAX_BYTES = 500_000_000
@@ -51,7 +52,8 @@ class Bundle:
             path.touch()
             return path
         with (
-            write_atomically(path) as output,
+            replacing(path) as unfinished,
+            unfinished.open("wb") as output,
             gzip.GzipFile(filename="", mode="wb", fileobj=output, compresslevel=3, mtime=0) as compressed,
             tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT) as archive,
         ):

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.errors import UsageError
-from launcher.home import home, write_atomically
+from launcher.home import home
+from launcher.runtime.storage import replacing
 
 # A file this fresh could change again without its timestamp moving.
 _SETTLED_NANOSECONDS = 2_000_000_000
@@ -79,8 +80,8 @@ def digest(files: Sequence[File]) -> str:
             settled[key] = content
         total.update(os.fsencode(f"{file.name}\0{file.executable:d}{content}"))
     if settled != known:
-        with suppress(OSError), write_atomically(cache) as output:
-            output.write(json.dumps(settled).encode())
+        with suppress(OSError), replacing(cache) as unfinished:
+            unfinished.write_text(json.dumps(settled))
     return total.hexdigest()
 
 

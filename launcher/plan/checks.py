@@ -10,13 +10,13 @@ from launcher.plan.findings import Findings
 from launcher.plan.instances import find_instance, instance_types
 from launcher.plan.model import Context
 from launcher.plan.request import MAX_METRICS, aws_limits_the_wait
+from launcher.runtime.durations import format_duration
 from launcher.runtime.layout import HIDDEN_CHANNELS
 from launcher.runtime.record import Code
 from launcher.runtime.scaling import ScalingError, resolve_scaling
 from launcher.spec.explain import did_you_mean
 from launcher.spec.model import JobSpec
 from launcher.spec.substitute import CONTAINER_KEYS, is_for_container, placeholders
-from launcher.spec.values import format_duration
 
 _LONGEST_RUN = 28 * 86400
 _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")

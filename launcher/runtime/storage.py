@@ -70,7 +70,7 @@ def s3_client(region: str | None = None) -> Any:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a name to write to, which becomes `path` once the block has ended well and the bytes are on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED_SUFFIX}")
+    unfinished = path.with_name(f"{path.name}.{os.urandom(4).hex()}{UNFINISHED_SUFFIX}")
     try:
         yield unfinished
         with unfinished.open("rb+") as file:

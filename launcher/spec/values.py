@@ -7,30 +7,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
+from launcher.runtime.durations import parse_duration
+
 _STEPS = re.compile(r"(\d+) ?steps?")
 
 
-def parse_duration(value: Any) -> Any:
-    """Seconds from `90s`, `30m`, `1h30m` or `2d`. A number is already seconds."""
-    if not isinstance(value, str):
-        return value
-    if not re.fullmatch(f"(?:{_PART})+", value.strip()):
-        raise ValueError(f"{value!r} is not a duration. Write one like 90s, 30m, 1h30m or 2d.")
-    return sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_PART, value))
-
-
-def format_duration(seconds: float) -> str:
-    """The two largest units, in the form that `parse_duration` reads."""
-    if seconds < 60:
-        return f"{seconds:.2g}s"
-    parts, rest = [], round(seconds)
-    for unit, size in _UNITS.items():
-        count, rest = divmod(rest, size)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return "".join(parts[:2])
+def _seconds(value: Any) -> Any:
+    """A number is already seconds."""
+    return parse_duration(value) if isinstance(value, str) else value
 
 
 def parse_interval(text: str) -> tuple[int | None, float | None]:
@@ -69,7 +53,7 @@ def _check_variable(name: str) -> str:
 
 
 Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration, json_schema_input_type=str | float)
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds, json_schema_input_type=str | float)
 ]
 Interval = Annotated[str, BeforeValidator(_check_interval)]
 MetricRegex = Annotated[str, AfterValidator(_check_regex)]

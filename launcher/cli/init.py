@@ -1,0 +1,34 @@
+"""`launch init`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.terminal import say, show
+from launcher.errors import UsageError
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the project goes.")] = Path(),
+    template: Annotated[
+        str | None,
+        typer.Option(
+            "--template", metavar="NAME", help="`runtime` (the default) resumes exactly; `plain` is bare DDP."
+        ),
+    ] = None,
+    script: Annotated[
+        Path | None, typer.Option("--from", metavar="SCRIPT", help="Write a spec for this script, without running it.")
+    ] = None,
+) -> None:
+    """Write a project that runs."""
+    from launcher.client import scaffold
+
+    if template and script:
+        raise UsageError("--template and --from exclude each other.")
+    written = scaffold.from_script(folder, script) if script else scaffold.from_template(folder, template or "runtime")
+    show("\n".join(map(str, sorted(written))))
+    say(f"\nRun it: launch local {shlex.quote(str(folder / scaffold.SPEC_FILE))}")

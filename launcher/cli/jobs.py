@@ -1,0 +1,132 @@
+"""The commands that look at a job, or stop one."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import JobArgument, JsonOption, ProfileOption, RegionOption
+from launcher.cli.terminal import say, show, show_json, table
+
+if TYPE_CHECKING:
+    from launcher.jobs.job import Job
+
+
+class State(StrEnum):
+    IN_PROGRESS = "InProgress"
+    STOPPING = "Stopping"
+    COMPLETED = "Completed"
+    FAILED = "Failed"
+    STOPPED = "Stopped"
+
+
+def find(name: str, region: str | None, profile: str | None) -> Job:
+    from launcher.aws.account import Account
+    from launcher.client.find import find_job
+
+    return find_job(name, Account(region, profile))
+
+
+def status(
+    job: JobArgument,
+    watch: Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")] = False,
+    region: RegionOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a job's state, metrics, last checkpoint and cost."""
+    from launcher.cli import render
+
+    found = find(job, region, profile)
+    if watch:
+        from launcher.cli.watch import watch_job
+
+        watch_job(found)
+    render.status(found.status(), as_json)
+
+
+def list_jobs(
+    local: Annotated[bool, typer.Option("--local", help="Only this machine's jobs.")] = False,
+    state: Annotated[
+        State | None, typer.Option("--status", case_sensitive=False, help="Only jobs in this state.")
+    ] = None,
+    limit: Annotated[int, typer.Option("--limit", min=1, help="How many to show.")] = 20,
+    region: RegionOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List local and SageMaker jobs, newest first."""
+    from launcher.aws.account import Account
+    from launcher.cli import render
+    from launcher.client import find as finding
+
+    jobs = finding.list_jobs(Account(region, profile), local_only=local, status=state and state.value, limit=limit)
+    if as_json:
+        keys = ("name", "backend", "status", "phase", "created", "ended")
+        show_json([{key: getattr(job, key) for key in keys} for job in jobs])
+    elif jobs:
+        rows = [(job.name, job.backend, render.state(job), render.ago(job.created)) for job in jobs]
+        show(table([("JOB", "WHERE", "STATUS", "STARTED"), *rows]))
+    else:
+        say("No jobs.")
+
+
+def wait(
+    job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
+) -> None:
+    """Wait for a job to end, trying its fallbacks, and exit with its code."""
+    from launcher.cli import render
+    from launcher.client.fallback import follow_run
+
+    last = follow_run(find(job, region, profile), on_change=render.phase)
+    render.finish(last, last.status(), as_json)
+
+
+def stop(
+    job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
+) -> None:
+    """Ask a job to save and stop."""
+    from launcher.cli import render
+
+    render.status(find(job, region, profile).stop(), as_json)
+
+
+def fetch(
+    job: JobArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: the job's name.")
+    ] = None,
+    region: RegionOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Unpack a job's artifacts into DIR/model and DIR/output."""
+    found = find(job, region, profile)
+    folders = found.fetch(output or found.name)
+    if as_json:
+        show_json({folder.name: str(folder) for folder in folders})
+    else:
+        show("\n".join(map(str, folders)))
+
+
+def checkpoints(
+    job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
+) -> None:
+    """List the checkpoints that are safely stored."""
+    from launcher.cli import render
+
+    found = find(job, region, profile)
+    stored = found._checkpoints()
+    if as_json:
+        rows = [{key: getattr(each, key) for key in ("step", "time", "size", "milestone")} for each in stored]
+        show_json({"name": found.name, "checkpoint_step": stored[-1].step if stored else None, "checkpoints": rows})
+    elif stored:
+        cells = [
+            (each.step, render.ago(each.time), render.size(each.size), "milestone" * each.milestone) for each in stored
+        ]
+        show(table([("STEP", "SAVED", "SIZE", ""), *cells]))
+    else:
+        show(f"{found.name} has no stored checkpoint from launch's runtime.")

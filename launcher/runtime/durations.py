@@ -1,0 +1,28 @@
+"""Lengths of time, as specs and messages write them."""
+
+from __future__ import annotations
+
+import re
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds from `90s`, `30m`, `1h30m` or `2d`."""
+    if not re.fullmatch(f"(?:{_PART})+", text.strip()):
+        raise ValueError(f"{text!r} is not a duration. Write one like 90s, 30m, 1h30m or 2d.")
+    return sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_PART, text))
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, in the form that `parse_duration` reads."""
+    if seconds < 60:
+        return f"{seconds:.2g}s"
+    parts: list[str] = []
+    rest = round(seconds)
+    for unit, size in _UNITS.items():
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2])
