@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from classification.crops import CentreCrop, TrainingCrop
 from classification.folders import ImageFiles, check_same_classes
 from classification.generated import GeneratedFiles
+from launcher import runtime
 
 MOST_SKIPPED_IN_A_ROW = 20
 
@@ -51,6 +52,29 @@ class Images(Dataset):
             else:
                 return torch.from_numpy(np.array(image)), int(self._files.labels[place]), offset > 0
         raise OSError(f"{problem}, nor the {MOST_SKIPPED_IN_A_ROW} files before it. Stage the dataset again.")
+
+
+class SkipCount:
+    """Skipped training images, over all ranks. It goes in the loop's `state`, so that an epoch's count is whole."""
+
+    def __init__(self, job: runtime.Job) -> None:
+        self._job = job
+        self._mine = torch.zeros((), dtype=torch.long, device=job.device)
+
+    def add(self, stand_ins: torch.Tensor) -> None:
+        self._mine += stand_ins.sum()
+
+    def take(self) -> float:
+        """The count since the last call. Every rank must call."""
+        count = self.state_dict()["count"]
+        self._mine.zero_()
+        return count
+
+    def state_dict(self) -> dict[str, float]:
+        return self._job.sum(count=self._mine)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._mine.fill_(state["count"] if self._job.is_main else 0)
 
 
 def training_set(root: Path | None, args: argparse.Namespace) -> Images:

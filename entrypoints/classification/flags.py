@@ -27,6 +27,7 @@ def build_parser() -> Parser:
     add("--arch", type=architecture, default="resnet50", help="any torchvision classifier")
     parser.add_boolean("--pretrained", "start from torchvision's weights")
     add("--weights", type=optional(str), help="start from a file, an s3:// URI or hf://OWNER/MODEL")
+    parser.add_boolean("--fresh-head", "keep the last layer random, to fine-tune on other classes")
     add("--ghn3", type=optional(str), help="start from what this GHN-3 predicts, such as ghn3xlm16.pt")
     add("--ghn3-noise", type=between(0), default=1e-5, help="scale of the noise added to the prediction")
 
@@ -55,7 +56,7 @@ def build_parser() -> Parser:
 
     add("--precision", choices=["float32", "bfloat16", "float16"], default="float32", help="autocast type")
     parser.add_boolean("--channels-last", "keep weights and activations as NHWC", default=True)
-    add("--compile", type=optional(str), nargs="?", const="default", choices=[*COMPILE_MODES, None], help="a mode")
+    add("--compile", type=compile_mode, nargs="?", const="default", help="True, or a mode of torch.compile")
 
     parser.add_boolean("--evaluate-only", "score the initial weights, and train nothing")
     add("--target-top1", type=optional(share), help="stop after the first epoch that reaches this, such as 0.75")
@@ -70,8 +71,8 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     starts = [f"--{name}" for name in ("pretrained", "weights", "ghn3") if getattr(args, name)]
     if len(starts) > 1:
         parser.error(f"{' and '.join(starts)} each set the initial weights. Give one of them.")
-    if args.evaluate_only and not starts:
-        parser.error("--evaluate-only would score random weights. Add --weights or --pretrained.")
+    if args.evaluate_only and (args.fresh_head or not starts):
+        parser.error("--evaluate-only would score random weights. Give --weights or --pretrained, and no --fresh-head.")
     return args
 
 
@@ -84,6 +85,7 @@ def idle_flags(args: argparse.Namespace) -> list[str]:
         "gamma": args.schedule != "cosine",
         "min_lr": args.schedule == "cosine",
         "ghn3_noise": args.ghn3,
+        "fresh_head": args.pretrained or args.weights or args.ghn3,
     }
     default = build_parser().get_default
     idle = [name for name, acting in acts.items() if not acting and getattr(args, name) != default(name)]
@@ -97,6 +99,13 @@ def architecture(name: str) -> str:
         advice = f"Did you mean {' or '.join(near)}?" if near else f"It has: {', '.join(known)}."
         raise argparse.ArgumentTypeError(f"torchvision has no classifier named {name!r}. {advice}")
     return name
+
+
+def compile_mode(text: str) -> str | None:
+    mode = {"true": "default", "false": None, "": None}.get(text.lower(), text)
+    if mode and mode not in COMPILE_MODES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not True, False or one of {', '.join(COMPILE_MODES)}")
+    return mode
 
 
 def policy(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,10 +35,25 @@ def build_optimizer(
     if name == "lamb":
         from timm.optim import Lamb  # torch has none, and importing timm takes seconds
 
-        return Lamb(groups, lr=lr, **options)
-    # A fused step takes float16's overflow flag on the device, where the plain one waits to read it.
-    if groups[0]["params"][0].is_cuda:
-        options.setdefault("fused", True)
-    if name == "sgd":
-        return torch.optim.SGD(groups, lr=lr, momentum=momentum, **options)
-    return {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name](groups, lr=lr, **options)
+        kind: Any = Lamb
+    else:
+        kind = {
+            "sgd": partial(torch.optim.SGD, momentum=momentum),
+            "adam": torch.optim.Adam,
+            "adamw": torch.optim.AdamW,
+        }[name]
+        # A fused step takes float16's overflow flag on the device, where the plain one waits to read it.
+        if groups[0]["params"][0].is_cuda:
+            options.setdefault("fused", True)
+    optimizer = kind(groups, lr=lr, **options)
+    optimizer.register_load_state_dict_post_hook(_lay_out_like_parameters)
+    return optimizer
+
+
+def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """A checkpoint holds contiguous tensors. Beside channels-last weights they would change the order of LAMB's sums,
+    and the fused kernels refuse them."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
