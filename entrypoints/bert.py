@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import shutil
 import tempfile
 import time
-from collections import Counter
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,20 @@ from language.sizes import SIZES
 from launcher import runtime
 
 RECIPE = {"global_batch": 65536, "device_batch": 64, "base_lr": 6e-3}
+
+
+@dataclass
+class Progress:
+    """Kept in the checkpoint, so that a job which is interrupted after its last step still has its summary."""
+
+    steps: int = 0
+    final_loss: float = math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,10 +73,10 @@ def lr_factor(index: int, steps: int, warmup_share: float) -> float:
     return progress / warmup_share if progress < warmup_share else math.sqrt(1 - progress)
 
 
-def model_settings(args: argparse.Namespace, vocabulary: Path) -> dict[str, Any]:
+def model_settings(args: argparse.Namespace, vocabulary: bytes) -> dict[str, Any]:
     settings = dict(SIZES[args.model])
-    if vocabulary.is_file():
-        settings["vocab_size"] = len(vocabulary.read_bytes().splitlines())
+    if vocabulary:
+        settings["vocab_size"] = len(vocabulary.splitlines())
     if args.config_file:
         try:
             settings |= json.loads(args.config_file.read_bytes())
@@ -94,7 +107,7 @@ def open_shards(args: argparse.Namespace, folder: Path, config: Any) -> tuple[Sh
 
 def evaluate(job: runtime.Job, model: torch.nn.Module, rows: Subset, workers: int) -> dict[str, float]:
     """Scores over all ranks, in which every masked token counts once."""
-    totals: Any = Counter(loss=0, words=0, right_words=0, right_pairs=0)
+    totals: Any = dict.fromkeys(["loss", "words", "right_words", "pairs", "right_pairs"], 0)
     with job.evaluating(model) as net:
         for batch in job.shard(rows, batch_size=job.scaling.device_batch, workers=workers, collate=collate):
             with job.autocast():
@@ -102,19 +115,24 @@ def evaluate(job: runtime.Job, model: torch.nn.Module, rows: Subset, workers: in
             totals["loss"] += F.cross_entropy(words.float(), batch["masked_ids"], reduction="sum")
             totals["words"] += len(words)
             totals["right_words"] += (words.argmax(-1) == batch["masked_ids"]).sum()
+            totals["pairs"] += len(pairs)
             totals["right_pairs"] += (pairs.argmax(-1) == batch["next_sentence_labels"]).sum()
     totals = job.sum(**totals)
     return {
         "masked_loss": totals["loss"] / totals["words"],
         "masked_accuracy": totals["right_words"] / totals["words"],
-        "next_sentence_accuracy": totals["right_pairs"] / len(rows),
+        "next_sentence_accuracy": totals["right_pairs"] / totals["pairs"],
     }
 
 
 def pretrain(job: runtime.Job, args: argparse.Namespace, folder: Path) -> None:
-    vocabulary = folder / VOCABULARY_FILE
+    # A sharded channel gives the vocabulary, and perhaps the held-out rows, to some of the hosts only.
+    vocabulary = max(job.gather(b"".join(path.read_bytes() for path in folder.glob(VOCABULARY_FILE))))
     bert = build_bert(model_settings(args, vocabulary))
     training, held_out = open_shards(args, folder, bert.config)
+    held_out_rows = max(job.gather(len(held_out)))
+    if args.eval_every and not held_out_rows and job.is_main:
+        print(f"Warning: --eval-every has nothing to score: no shard in {folder} has test, eval or val in its name.")
     weights = args.init_weights or job.channels.get("init")
     if job.is_main:
         print(f"{len(training):,} training rows, {len(held_out):,} held out; {bert.num_parameters():,} parameters")
@@ -139,36 +157,42 @@ def pretrain(job: runtime.Job, args: argparse.Namespace, folder: Path) -> None:
     # LAMB clips the gradients' global norm at 1 by itself.
     optimizer = build_optimizer("lamb", model, lr=job.scaling.lr, weight_decay=args.weight_decay)
     schedule = runtime.Schedule(optimizer, lambda index: lr_factor(index, args.steps, args.warmup_share))
-    state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    progress = Progress()
 
-    started, steps_run, steps_done = time.monotonic(), 0, args.steps
-    step = None
+    started, steps_run = time.monotonic(), 0
     for step in job.loop(
-        training, steps=args.steps, pause_after=args.steps_this_run, state=state, workers=args.workers, collate=collate
+        training,
+        steps=args.steps,
+        pause_after=args.steps_this_run,
+        state={"model": model, "optimizer": optimizer, "schedule": schedule, "progress": progress},
+        workers=args.workers,
+        collate=collate,
+        drop_last=True,
     ):
         for batch in step:
             with job.autocast():
                 logits = model(batch)
             step.backward(pretraining_loss(logits, batch))
         step.update(optimizer)
-        steps_run, steps_done = steps_run + 1, step.index + 1
-        if steps_done % args.log_every == 0:
-            job.log(step=steps_done, loss=step.loss, lr=optimizer.param_groups[0]["lr"])
-        if held_out and args.eval_every and steps_done % args.eval_every == 0 and steps_done < args.steps:
-            job.log(step=steps_done, **evaluate(job, model, held_out, args.workers))
+        steps_run += 1
+        progress.steps, progress.final_loss = step.index + 1, step.loss
+        if progress.steps % args.log_every == 0:
+            job.log(loss=step.loss, lr=optimizer.param_groups[0]["lr"])
+        if held_out_rows and args.eval_every and progress.steps % args.eval_every == 0 and progress.steps < args.steps:
+            job.log(**evaluate(job, model, held_out, args.workers))
     seconds = time.monotonic() - started
 
-    summary = {"version": 1, "steps": steps_done, "total_steps": args.steps, "final_loss": step and step.loss}
-    summary |= {"seconds": seconds, "sequences_per_second": steps_run * job.scaling.global_batch / seconds}
-    if held_out:
+    summary = {"version": 1, **asdict(progress), "total_steps": args.steps, "seconds": seconds}
+    summary["sequences_per_second"] = steps_run * job.scaling.global_batch / seconds
+    if held_out_rows:
         scores = evaluate(job, model, held_out, args.workers)
-        job.log(step=steps_done, **scores)
+        job.log(**scores)
         summary |= scores
     job.save_model(model)
     if job.is_main:
         bert.config.save_pretrained(job.model_dir)
-        if vocabulary.is_file():
-            shutil.copyfile(vocabulary, job.model_dir / VOCABULARY_FILE)
+        if vocabulary:
+            (job.model_dir / VOCABULARY_FILE).write_bytes(vocabulary)
         (job.output_dir / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
 
 

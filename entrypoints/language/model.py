@@ -29,7 +29,7 @@ class Bert(BertForPreTraining):
 
 
 def build_bert(settings: dict[str, Any]) -> Bert:
-    config = BertConfig(**settings | {"architectures": [BertForPreTraining.__name__]})
+    config = BertConfig(**settings | {"architectures": [BertForPreTraining.__name__], "use_cache": False})
     config.vocab_size = _aligned(config.vocab_size)
     return Bert(config)
 

@@ -46,7 +46,7 @@ def load_tokenizer(source: str, *, cased: bool) -> BertWordPieceTokenizer:
         ) from error
     try:
         return BertWordPieceTokenizer(path, lowercase=not cased)
-    except TypeError as error:
+    except Exception as error:  # the library raises plain Exception for a file that is not text
         raise TextError(f"{path} is not a BERT vocabulary with one token to a line: {error}.") from error
 
 
