@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.docker import require_engine
 from tests.support.offline import sitecustomize as offline
 from tests.support.standin.fixtures import module_standin, standin, standin_server  # noqa: F401
 
@@ -41,3 +42,8 @@ def launch_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("LAUNCH_HOME", str(home))
     return home
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    require_engine(item)

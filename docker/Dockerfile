@@ -1,0 +1,1 @@
+../launcher/packaging/Dockerfile

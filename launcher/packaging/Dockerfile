@@ -1,0 +1,21 @@
+# The image of `launch local`. It holds no code and no entrypoint: the job's request brings both.
+#
+#   CPU    docker build - < docker/Dockerfile
+#   CUDA   docker build --build-arg BASE_IMAGE=nvidia/cuda:13.0.1-base-ubuntu24.04 - < docker/Dockerfile
+#
+# launch passes an empty TORCH with a base that you name, which is then taken as it is.
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+ARG TORCH="torch==2.14.*"
+
+# The packages are those that scripts count on in AWS's images. torch's wheels bring their own CUDA libraries.
+RUN if [ -n "$TORCH" ]; then \
+        if ! command -v python3 >/dev/null; then \
+            apt-get update \
+            && apt-get install -y --no-install-recommends python3 python3-pip python-is-python3 \
+            && rm -rf /var/lib/apt/lists/*; \
+        fi \
+        && PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "$TORCH" torchvision boto3 pyyaml; \
+    fi \
+    && if ! command -v python3 >/dev/null; then echo "the base image has no python3" >&2; exit 1; fi
