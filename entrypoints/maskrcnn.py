@@ -53,6 +53,17 @@ def explicit_scaling(args: argparse.Namespace, config: Config) -> dict[str, Any]
     return scaling | {key: value for key, value in scaling_flags(args).items() if value is not None}
 
 
+def build_detector(job: runtime.Job, config: Config, train: Coco) -> Detector:
+    # Weights that are about to be overwritten are not worth a download.
+    overwritten = config["MODEL.WEIGHT"] or job.resuming
+    detector = Detector(config, len(train.categories), "random" if overwritten else config["MODEL.BACKBONE.WEIGHT"])
+    if config["MODEL.WEIGHT"]:
+        job.load_weights(detector, config["MODEL.WEIGHT"])
+    elif job.is_main and not job.resuming:
+        print(f"Backbone weights: {config['MODEL.BACKBONE.WEIGHT']}")
+    return detector
+
+
 def build_solver(job: runtime.Job, config: Config, model: torch.nn.Module, steps: int) -> tuple[Any, runtime.Schedule]:
     optimizer = build_optimizer(
         "sgd", model, lr=job.scaling.lr, weight_decay=config["SOLVER.WEIGHT_DECAY"], momentum=config["SOLVER.MOMENTUM"]
@@ -102,19 +113,15 @@ def main() -> None:
         val = Coco(folder, "val", evaluation_input, masks=True)
         val.require_categories_of(train)
 
-    # Weights that are about to be overwritten are not worth a download.
-    overwritten = config["MODEL.WEIGHT"] or job.resuming
-    detector = Detector(config, len(train.categories), "random" if overwritten else config["MODEL.BACKBONE.WEIGHT"])
-    if config["MODEL.WEIGHT"]:
-        job.load_weights(detector, config["MODEL.WEIGHT"])
-    model = job.wrap(detector, bucket_mb=args.bucket_mb)
+    model = job.wrap(build_detector(job, config, train), bucket_mb=args.bucket_mb)
     steps = args.epochs * job.steps_per_epoch(train) if args.epochs else config["SOLVER.MAX_ITER"]
     optimizer, schedule = build_solver(job, config, model, steps)
 
     scores = None
     for step in job.loop(
         train,
-        steps=steps,
+        epochs=args.epochs,
+        steps=None if args.epochs else steps,
         state={"model": model, "optimizer": optimizer, "schedule": schedule},
         workers=config["DATALOADER.NUM_WORKERS"],
         collate=as_lists,
@@ -128,12 +135,12 @@ def main() -> None:
 
         done, scores = step.index + 1, None
         if done % args.log_every == 0 or done == steps:
-            job.log(step=done, loss=step.loss, lr=optimizer.param_groups[0]["lr"])
+            job.log(loss=step.loss, lr=optimizer.param_groups[0]["lr"])
         if done % config["SOLVER.CHECKPOINT_PERIOD"] == 0:
             step.milestone()
         if step.ends_epoch and config["PER_EPOCH_EVAL"]:
             scores = evaluate(job, config, model, val)
-            job.log(step=done, epoch=step.epoch + 1, **headline(scores))
+            job.log(epoch=step.epoch, **headline(scores))
             if meets_targets(scores, config):
                 if job.is_main:
                     print(f"Both targets are met after {done} steps.")

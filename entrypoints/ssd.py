@@ -63,6 +63,8 @@ def build_model(job: runtime.Job, args: argparse.Namespace, data: Coco) -> torch
     ssd = SSD300(args.backbone, len(data.categories), "random" if overwritten else args.backbone_weights)
     if args.init_weights:
         job.load_weights(ssd, args.init_weights)
+    elif job.is_main and not job.resuming:
+        print(f"Backbone weights: {args.backbone_weights}")
     return job.wrap(ssd.to(memory_format=torch.channels_last))
 
 
@@ -118,14 +120,16 @@ def training(job: runtime.Job, args: argparse.Namespace, folder: Path) -> dict[s
     for step in job.loop(train, epochs=args.epochs, state=state, workers=args.workers, drop_last=True):
         run_step(job, step, model, optimizer)
         if (step.index + 1) % args.log_every == 0 or step.ends_epoch:
-            job.log(step=step.index + 1, epoch=step.epoch, loss=step.loss, lr=optimizer.param_groups[0]["lr"])
-        if step.ends_epoch and step.epoch in (*args.evaluation, args.epochs - 1):
-            history.entries.append({"epoch": step.epoch, "loss": step.loss, "scores": score(job, args, model, val)})
+            job.log(epoch=step.epoch, loss=step.loss, lr=optimizer.param_groups[0]["lr"])
+        if step.ends_epoch:
+            due = step.epoch in args.evaluation and step.epoch < args.epochs - 1
+            scores = score(job, args, model, val) if due else None
+            history.entries.append({"epoch": step.epoch, "loss": step.loss, "scores": scores})
 
     job.save_model(model)
     if job.is_main:
         train.write_categories(job.model_dir)
-    return {"scores": history.entries[-1]["scores"], "evaluations": history.entries}
+    return {"scores": score(job, args, model, val), "epochs": history.entries}
 
 
 def evaluation(job: runtime.Job, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
@@ -169,6 +173,8 @@ MODES = {
 def main() -> None:
     args = parse_arguments()
     job = runtime.init(args.seed, precision=args.precision, scaling=scaling_flags(args), default_scaling=RECIPE)
+    if job.resuming and args.mode != "training":
+        raise ValueError(f"--mode {args.mode} cannot resume a training run. Start a new job, with --init-weights.")
     summary_file = job.output_dir / args.json_summary
     summary_file.parent.mkdir(parents=True, exist_ok=True)
     results = MODES[args.mode](job, args, data_folder(args, job) or temporary_shapes())

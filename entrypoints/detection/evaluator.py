@@ -68,7 +68,7 @@ class Evaluator:
 
 
 class History:
-    """The evaluations so far. In the loop's `state`, they outlast an interruption."""
+    """Each epoch's results so far. In the loop's `state`, they outlast an interruption."""
 
     def __init__(self) -> None:
         self.entries: list[dict[str, Any]] = []

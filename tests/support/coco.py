@@ -1,9 +1,11 @@
 """Small datasets in COCO's layout."""
 
+import contextlib
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -33,3 +35,22 @@ def few_photos(root):
         subset = {"images": images, "annotations": annotations, "categories": categories}
         (root / f"annotations/instances_{split}.json").write_text(json.dumps(subset))
     return root
+
+
+def cached_resnet18():
+    """The pretrained backbone of the learning checks, which tests cannot download."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors") or pytest.skip(
+        "run `hf download timm/resnet18.a1_in1k model.safetensors` first"
+    )
+
+
+def run_here(script, folder, *arguments):
+    """Runs a script's `main` in this process, as a new job in `folder`, which spares seconds of imports."""
+    from launcher.runtime.training import start
+
+    folder.mkdir(exist_ok=True)
+    with contextlib.chdir(folder), patch("sys.argv", ["", *map(str, arguments)]), patch.object(start, "_started", None):
+        script.main()
+    return json.loads((folder / "output/summary.json").read_text())
