@@ -10,6 +10,7 @@ from launcher.aws.findings import Finding
 from launcher.aws.optional import impatient_client
 from launcher.aws.preflight import misplaced_bucket
 from launcher.aws.prices import hourly_prices
+from launcher.plan.choices import clusters
 from launcher.plan.images import base_image
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def check_secret(account: Account, reference: str) -> Finding:
 def check_price(account: Account, spec: JobSpec) -> Finding:
     """Also fills the cache that `launch plan` reads offline."""
     resources = spec.resources
-    types = [resources.instance_type, *(each.instance_type for each in resources.fallback if each.instance_type)]
+    types = [cluster.instance_type for cluster in clusters(spec)]
     dollars = resources.hourly_price or hourly_prices(account, types, refresh=True).get(resources.instance_type)
     if dollars:
         return Finding("ok", f"${dollars:g} an hour for each {resources.instance_type}, on demand")
@@ -78,7 +79,7 @@ def check_price(account: Account, spec: JobSpec) -> Finding:
     return Finding("unknown", message, "Allow pricing:GetProducts, or set resources.hourly_price.")
 
 
-def check_quota(account: Account, spec: JobSpec) -> Finding:
+def check_quota(account: Account, spec: JobSpec, *, required: bool) -> Finding:
     """Compares each choice of capacity with its quota. What other jobs hold at the moment is not counted."""
     if spec.resources.training_plan:
         return Finding("unknown", "a training plan has quotas of its own, which were not looked up.")
@@ -98,7 +99,7 @@ def check_quota(account: Account, spec: JobSpec) -> Finding:
             "or choose another instance type."
         )
         message = "; ".join(dict.fromkeys(fact for facts in short for fact in facts))
-        return Finding("failed" if all(short) else "warning", f"{message}.", remedy)
+        return Finding("failed" if required and all(short) else "warning", f"{message}.", remedy)
     if unlisted := [name for needs in choices for name in needs if name not in limits]:
         message = f"Service Quotas lists no '{unlisted[0]}' in {account.region}."
         return Finding("unknown", message, "Check that SageMaker offers the type there.")
@@ -107,19 +108,14 @@ def check_quota(account: Account, spec: JobSpec) -> Finding:
 
 def _needs(spec: JobSpec) -> list[dict[str, int]]:
     """For each choice of capacity, the instances that it needs under each quota."""
-    resources, on_spot = spec.resources, spec.spot is not None
-    choices = [(resources.instance_type, resources.instance_count, on_spot)] + [
-        (
-            each.instance_type or resources.instance_type,
-            each.instance_count or resources.instance_count,
-            on_spot if each.spot is None else each.spot,
-        )
-        for each in resources.fallback
-    ]
     return [
-        {f"{name} for {'spot ' if spot else ''}training job usage": count}
-        | ({f"{name} for training warm pool usage": count} if resources.keep_alive else {})
-        for name, count, spot in choices
+        {f"{cluster.instance_type} for {'spot ' if cluster.spot else ''}training job usage": cluster.instance_count}
+        | (
+            {f"{cluster.instance_type} for training warm pool usage": cluster.instance_count}
+            if spec.resources.keep_alive
+            else {}
+        )
+        for cluster in clusters(spec)
     ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from launcher.aws.ecr import EcrImage
+from launcher.aws.ownership import owner_uri
 from launcher.aws.preflight import SAGEMAKER_SERVICE
 from launcher.plan.locations import Locations
 
@@ -88,6 +89,7 @@ def trust_policy() -> Policy:
 
 def user_policy(scope: Scope) -> Policy:
     spec = scope.spec
+    claim = spec.checkpoints.uri and owner_uri(spec.checkpoints.uri)
     jobs = [
         "sagemaker:AddTags",
         "sagemaker:CreateTrainingJob",
@@ -101,8 +103,9 @@ def user_policy(scope: Scope) -> Policy:
             "PassRole", ["iam:PassRole"], [scope.role], {"StringEquals": {"iam:PassedToService": SAGEMAKER_SERVICE}}
         ),
         _allow("ReadLogs", ["logs:DescribeLogStreams", "logs:GetLogEvents"], [scope.log_group]),
-        _allow("StoreJobs", _READ_WRITE, scope.objects(scope.root, spec.checkpoints.uri)),
-        _allow("ReadData", ["s3:GetObject"], scope.objects(spec.aws.output_uri, *scope.inputs)),
+        _allow("StoreJobs", _READ_WRITE, scope.objects(scope.root, claim)),
+        _allow("DiscardChangedInputs", ["s3:DeleteObject"], scope.objects(f"{scope.root}inputs/")),
+        _allow("ReadData", ["s3:GetObject"], scope.objects(spec.aws.output_uri, spec.checkpoints.uri, *scope.inputs)),
         _allow("ListBuckets", ["s3:ListBucket"], scope.buckets(*scope.written, *scope.inputs)),
         _allow("CreateDefaultBucket", ["s3:CreateBucket"], [] if spec.aws.bucket else scope.buckets(scope.root)),
         _allow("CheckRole", ["iam:GetRole"], [scope.role]),

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from launcher.aws.errors import AwsError
-from launcher.aws.findings import Check, Finding, run_checks
+from launcher.aws.findings import Check, Finding, State, run_checks
 from launcher.errors import ServiceError
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 def check_before_submit(account: Account, spec: JobSpec) -> None:
     """Raises if the job is sure to fail. One call for the role and one for each input in S3, all at once."""
-    checks = {"role": partial(check_role, account, account.role_arn(spec)), **input_checks(account, spec)}
+    # IAM has more ways to grant trust than this reading knows, so SageMaker has the last word on that.
+    role = partial(check_role, account, account.role_arn(spec), untrusted="warning")
+    checks = {"role": role, **input_checks(account, spec)}
     problems: dict[str, str] = {}
     for name, finding in run_checks(checks, _PATIENCE_SECONDS).items():
         key = ("aws", "role") if name == "role" else ("inputs", name.removeprefix("input "))
@@ -39,7 +41,7 @@ def check_before_submit(account: Account, spec: JobSpec) -> None:
         raise ServiceError("\n".join(problems.values()))
 
 
-def check_role(account: Account, arn: str) -> Finding:
+def check_role(account: Account, arn: str, *, untrusted: State) -> Finding:
     """Whether the role exists, and whether SageMaker may assume it."""
     name = arn.rpartition("/")[2]
     try:
@@ -56,9 +58,8 @@ def check_role(account: Account, arn: str) -> Finding:
             f"Write {role['Arn']}, or use the other account's profile.",
         )
     if not _trusts_sagemaker(role.get("AssumeRolePolicyDocument")):
-        # Only a warning: IAM has more ways to say it than this reading knows, and SageMaker refuses at once anyway.
         remedy = "Give it the trust policy that `launch doctor` prints, with `aws iam update-assume-role-policy`."
-        return Finding("warning", f"the role {name} does not trust {SAGEMAKER_SERVICE}.", remedy)
+        return Finding(untrusted, f"the role {name} does not trust {SAGEMAKER_SERVICE}.", remedy)
     return Finding("ok", f"{arn}, which SageMaker may assume")
 
 
@@ -77,11 +78,11 @@ def _trusts_sagemaker(policy: Any) -> bool:
 
 
 def input_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
-    """One for each input in S3. The spec's substitutions must have been made."""
+    """One for each input in S3. One that still holds a substitution is left out."""
     return {
         f"input {name}": partial(check_input, account, each.uri, spec.resources.instance_count if each.sharded else 1)
         for name, each in spec.inputs.items()
-        if each.uri and each.uri.startswith("s3://")
+        if each.uri and each.uri.startswith("s3://") and "${" not in each.uri
     }
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from urllib.parse import quote
 
 from launcher.aws.optional import impatient_client, side_by_side
 from launcher.errors import ServiceError
-from launcher.home import home
+from launcher.home import home, write_atomically
 
 if TYPE_CHECKING:
     from launcher.aws.account import Account
@@ -86,9 +85,5 @@ def _read(region: str, instance_type: str) -> _Entry:
 
 
 def _write(region: str, instance_type: str, entry: _Entry) -> None:
-    path = _path(region, instance_type)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(asdict(entry), file)
-        Path(file.name).replace(path)
+    with suppress(OSError), write_atomically(_path(region, instance_type)) as file:
+        file.write(json.dumps(asdict(entry)).encode())

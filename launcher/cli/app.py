@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from launcher.cli import doctor, init, jobs, local, logs, specs
+from launcher.cli import build, doctor, init, jobs, local, logs, resume, specs, submit
 
 app = typer.Typer(
     help="Run a PyTorch training job on this machine or on Amazon SageMaker, from one YAML file.",
@@ -22,11 +22,14 @@ app.command()(specs.validate)
 app.command()(specs.schema)
 app.command()(specs.plan)
 app.command()(local.local)
+app.command()(submit.submit)
 app.command()(logs.logs)
 app.command()(jobs.status)
 app.command("list")(jobs.list_jobs)
 app.command()(jobs.wait)
 app.command()(jobs.stop)
 app.command()(jobs.fetch)
+app.command()(resume.resume)
 app.command()(jobs.checkpoints)
+app.command()(build.build)
 app.command()(doctor.doctor)

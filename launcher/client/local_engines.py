@@ -10,15 +10,15 @@ from functools import partial
 from typing import Any
 
 from launcher.aws.account import Account
-from launcher.aws.ecr import EcrImage, login_for
 from launcher.aws.errors import NoAccess, translated
+from launcher.client.build import sign_in_to_pull
 from launcher.errors import ServiceError, UsageError
 from launcher.local.docker_engine import DockerEngine, can_use_gpus
 from launcher.local.engine import Engine
 from launcher.local.hardware import visible_gpus
 from launcher.local.process_engine import ProcessEngine, check_toolkit_is_installed
 from launcher.packaging.bake import CLOUD_PLATFORM
-from launcher.packaging.docker import engine_info, inspect_image, log_in
+from launcher.packaging.docker import engine_info, inspect_image
 from launcher.packaging.image import build_image, ensure_pulled, named_base
 from launcher.plan.images import base_image
 from launcher.plan.model import Plan
@@ -79,7 +79,7 @@ def provide_image(
         if under_toolkit:
             check_toolkit_is_installed()
         return None
-    before_pull = partial(log_in_to_ecr, account)
+    before_pull = partial(sign_in_to_pull, account)
     platform = CLOUD_PLATFORM if choice.exact_image else None
     if ran_in or (choice.exact_image and not spec.image.dockerfile):
         image = ran_in or own_image or base_image(spec, account.region)
@@ -92,12 +92,6 @@ def provide_image(
     if under_toolkit:
         _check_image_trains(image)
     return image
-
-
-def log_in_to_ecr(account: Account, image: str) -> None:
-    """Does nothing for an image of any other registry."""
-    if found := EcrImage.parse(image):
-        log_in(found.registry, *login_for(account, found.region))
 
 
 def _check_image_trains(image: str) -> None:

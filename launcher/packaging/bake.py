@@ -7,6 +7,7 @@ import logging
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.packaging.bundle import Bundle
@@ -19,13 +20,12 @@ logger = logging.getLogger(__name__)
 
 CLOUD_PLATFORM = "linux/amd64"
 
-# pip runs in a container that is then committed, and its index comes on stdin. A build argument would stay in the
+# pip runs in a container that is then committed, and its settings come on stdin. A build argument would stay in the
 # image's history, and a build secret needs BuildKit, which not every engine has.
 _INSTALL = f"""
-import os, shutil, subprocess, sys, tempfile
-index = sys.stdin.read()
+import json, os, shutil, subprocess, sys, tempfile
 variables = dict(os.environ, PIP_BREAK_SYSTEM_PACKAGES="1", PIP_ROOT_USER_ACTION="ignore", PIP_NO_INPUT="1")
-variables.update({{"PIP_INDEX_URL": index}} if index else {{}})
+variables.update(json.load(sys.stdin))
 with tempfile.TemporaryDirectory() as code:
     shutil.unpack_archive("/{BUNDLE_FILE}", code)
     os.remove("/{BUNDLE_FILE}")
@@ -34,14 +34,16 @@ with tempfile.TemporaryDirectory() as code:
 """
 
 
-def bake_image(base: str, bundle: Bundle, *, index_url: str | None = None, platform: str = CLOUD_PLATFORM) -> str:
+def bake_image(
+    base: str, bundle: Bundle, *, pip_variables: Mapping[str, str] | None = None, platform: str = CLOUD_PLATFORM
+) -> str:
     """The tag of `base`, from `build_image`, with the requirements installed and the bundle at BAKED_BUNDLE.
 
-    `index_url` may hold a password, which ends up in no layer, setting or history. The requirements have a layer of
+    `pip_variables` may hold passwords, which end up in no layer, setting or history. The requirements have a layer of
     their own, so a change to the code alone installs nothing again.
     """
     found = json.loads(docker("image", "inspect", "--", base))[0]
-    installed = _with_requirements(base, found["Id"], bundle, index_url, platform)
+    installed = _with_requirements(base, found["Id"], bundle, pip_variables or {}, platform)
     settings = found["Config"]
     dockerfile = f"FROM {installed}\nCOPY {BUNDLE_FILE} {BAKED_BUNDLE}\n"
     if installed != base:
@@ -61,13 +63,15 @@ def bake_image(base: str, bundle: Bundle, *, index_url: str | None = None, platf
     return tag
 
 
-def _with_requirements(base: str, base_id: str, bundle: Bundle, index_url: str | None, platform: str) -> str:
+def _with_requirements(base: str, base_id: str, bundle: Bundle, variables: Mapping[str, str], platform: str) -> str:
     code = bundle.code
     wanted = [*code.requirements, *(f"./{wheel}" for wheel in code.wheels)]
     if not (wanted or code.requirements_file):
         return base
     arguments = [*(["--requirement", code.requirements_file] if code.requirements_file else []), "--", *wanted]
-    tag = tag_for(base_id, arguments, _requirements_hash(bundle), index_url and index_url.rpartition("@")[2])
+    # Without the logins in URLs, which change with every token.
+    indexes = {name: value.rpartition("@")[2] for name, value in variables.items() if name.startswith("PIP_")}
+    tag = tag_for(base_id, arguments, _requirements_hash(bundle), indexes)
     if inspect_image(tag):
         return tag
     logger.info("Installing the requirements, as %s.", tag)
@@ -75,7 +79,7 @@ def _with_requirements(base: str, base_id: str, bundle: Bundle, index_url: str |
     container = docker("create", *options, base_id, "-c", _INSTALL, *arguments)
     try:
         docker("cp", str(bundle.archive()), f"{container}:/{BUNDLE_FILE}")
-        docker_aloud("start", "--attach", "--interactive", container, given=index_url or "")
+        docker_aloud("start", "--attach", "--interactive", container, given=json.dumps(dict(variables)))
         docker("commit", container, tag)
     finally:
         subprocess.run(["docker", "rm", "--force", "--volumes", container], capture_output=True)

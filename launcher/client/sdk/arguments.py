@@ -1,0 +1,132 @@
+"""A plan's request, read backwards into the arguments of the SDK's PyTorch estimator."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from sagemaker import Session
+from sagemaker.inputs import TrainingInput
+from sagemaker.pytorch import PyTorch
+
+from launcher.aws.account import Account
+from launcher.aws.errors import translated
+from launcher.errors import SpecError
+from launcher.plan.model import Plan
+from launcher.plan.names import without_suffix
+from launcher.plan.request import estimator_flags
+from launcher.spec.model import JobSpec
+
+_Estimator = TypeVar("_Estimator", bound=PyTorch)
+
+_REGISTRY = "AlgorithmSpecification.TrainingImageConfig.TrainingRepository"
+_ARGUMENTS = {
+    "RoleArn": "role",
+    "AlgorithmSpecification.TrainingImage": "image_uri",
+    "AlgorithmSpecification.TrainingInputMode": "input_mode",
+    "AlgorithmSpecification.ContainerEntrypoint": "container_entry_point",
+    "AlgorithmSpecification.ContainerArguments": "container_arguments",
+    "AlgorithmSpecification.MetricDefinitions": "metric_definitions",
+    "AlgorithmSpecification.EnableSageMakerMetricsTimeSeries": "enable_sagemaker_metrics",
+    f"{_REGISTRY}AccessMode": "training_repository_access_mode",
+    f"{_REGISTRY}AuthConfig.TrainingRepositoryCredentialsProviderArn": "training_repository_credentials_provider_arn",
+    "Environment": "environment",
+    "OutputDataConfig.S3OutputPath": "output_path",
+    "OutputDataConfig.KmsKeyId": "output_kms_key",
+    "ResourceConfig.InstanceType": "instance_type",
+    "ResourceConfig.InstanceCount": "instance_count",
+    "ResourceConfig.VolumeSizeInGB": "volume_size",
+    "ResourceConfig.VolumeKmsKeyId": "volume_kms_key",
+    "ResourceConfig.KeepAlivePeriodInSeconds": "keep_alive_period_in_seconds",
+    "ResourceConfig.TrainingPlanArn": "training_plan",
+    "ResourceConfig.InstancePlacementConfig": "instance_placement_config",
+    "StoppingCondition.MaxRuntimeInSeconds": "max_run",
+    "StoppingCondition.MaxWaitTimeInSeconds": "max_wait",
+    "EnableManagedSpotTraining": "use_spot_instances",
+    "CheckpointConfig.S3Uri": "checkpoint_s3_uri",
+    "CheckpointConfig.LocalPath": "checkpoint_local_path",
+    "VpcConfig.Subnets": "subnets",
+    "VpcConfig.SecurityGroupIds": "security_group_ids",
+    "EnableNetworkIsolation": "enable_network_isolation",
+    "EnableInterContainerTrafficEncryption": "encrypt_inter_container_traffic",
+    "Tags": "tags",
+    "ProfilerConfig.DisableProfiler": "disable_profiler",
+    "RetryStrategy.MaximumRetryAttempts": "max_retry_attempts",
+    "InfraCheckConfig.EnableInfraCheck": "enable_infra_check",
+    "RemoteDebugConfig.EnableRemoteDebug": "enable_remote_debug",
+    "SessionChainingConfig.EnableSessionTagChaining": "enable_session_tag_chaining",
+}
+_CARRIED_OTHERWISE = ("TrainingJobName", "HyperParameters", "InputDataConfig")
+_SPEC_KEYS = {
+    "ResourceConfig.InstancePreferences": "resources.fallback",
+    "StoppingCondition.MaxPendingTimeInSeconds": "resources.wait",
+}
+# The estimator derives launch's other flags from its own arguments.
+_FLAG_WITHOUT_ARGUMENT = "sagemaker_mpi_num_of_processes_per_host"
+_NO_TELEMETRY = {"SchemaVersion": "1.0", "SageMaker": {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}}}
+
+
+def plain_session(account: Account, **clients: Any) -> Session:
+    """It reads none of the SDK's own defaults files, so the spec alone decides the request."""
+    with translated("starting the SageMaker SDK"):
+        return Session(account.boto3_session(), sagemaker_config=_NO_TELEMETRY, **clients)
+
+
+def estimator_for(kind: type[_Estimator], spec: JobSpec, plan: Plan, session: Session) -> _Estimator:
+    """Raises SpecError for what the request holds and the estimator has no argument for."""
+    fields = dict(_fields(plan.request, ""))
+    if beyond := [name for name in fields if name not in (*_ARGUMENTS, *_CARRIED_OTHERWISE)]:
+        message = "the SDK's estimator cannot send {}. Remove it, or use plain `launch submit`."
+        raise SpecError(
+            spec.problem(_SPEC_KEYS.get(name, f"aws.request.{name}"), message.format(name)) for name in beyond
+        )
+    derived = estimator_flags(spec, plan.record, session.boto_region_name).keys() - {_FLAG_WITHOUT_ARGUMENT}
+    estimator = kind(
+        entry_point=plan.record.code.entrypoint,
+        source_dir=plan.record.bundle_uri,
+        hyperparameters={key: _decoded(text) for key, text in fields["HyperParameters"].items() if key not in derived},
+        base_job_name=without_suffix(plan.name),
+        debugger_hook_config=False,
+        sagemaker_session=session,
+        **{_ARGUMENTS[name]: value for name, value in fields.items() if name in _ARGUMENTS},
+    )
+    # Set afterwards: the plan has checked it, and the SDK would refuse a .sh file, which our supervisor distributes.
+    estimator.distribution = _distribution(spec)
+    return estimator
+
+
+def _distribution(spec: JobSpec) -> dict[str, Any]:
+    torchrun = {"torch_distributed": {"enabled": True}}
+    return {
+        "none": {},
+        "ddp": torchrun,
+        "smddp": {"smdistributed": {"dataparallel": {"enabled": True}}},
+        "smp": {**torchrun, "smdistributed": {"modelparallel": {"enabled": True, "parameters": spec.model_parallel}}},
+    }[spec.distribution]
+
+
+def channels(plan: Plan) -> dict[str, TrainingInput]:
+    inputs = {}
+    for channel in plan.request["InputDataConfig"]:
+        # `config` is a channel in the request's own format, so file systems fit into it too.
+        inputs[channel["ChannelName"]] = each = TrainingInput("")
+        each.config = {key: value for key, value in channel.items() if key != "ChannelName"}
+    return inputs
+
+
+def _fields(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        name = prefix + key
+        if isinstance(value, dict) and any(known.startswith(f"{name}.") for known in _ARGUMENTS):
+            yield from _fields(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _decoded(text: str) -> Any:
+    """One that came through aws.request need not be JSON. A container reads that as text too."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
