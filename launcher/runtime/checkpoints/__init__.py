@@ -1,1 +1,1 @@
-"""Checkpoints. `manifest`, `catalog` and `retention` need no torch, so the client can use them too."""
+"""The stored form of a checkpoint, and where it goes. The client reads `catalog`, which needs no torch."""

@@ -12,6 +12,7 @@ from typing import Any
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.json"
+TENSOR_FILE = "tensors.safetensors"
 
 _FOLDER = re.compile(r"step-(\d+)-[0-9a-f]{8}")
 _FILE = re.compile(r"\w[\w.-]*")
@@ -35,8 +36,8 @@ def step_of(folder: str) -> int | None:
     return int(name[1]) if name else None
 
 
-def tensor_file(rank: int) -> str:
-    return f"rank-{rank:05d}.safetensors"
+def shard_file(rank: int) -> str:
+    return f"shard-{rank:05d}.safetensors"
 
 
 @dataclass(frozen=True)

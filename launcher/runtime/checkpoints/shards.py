@@ -1,0 +1,104 @@
+"""Restores FSDP's shards on any world size, through torch.distributed.checkpoint.
+
+Its own file reader unpickles its metadata. This one builds the metadata from the checkpoint's JSON.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, empty
+from torch.futures import Future
+
+from launcher.runtime.checkpoints.manifest import shard_file
+from launcher.runtime.checkpoints.tensorfile import DTYPES, TensorFile
+from launcher.runtime.checkpoints.tree import Node
+
+
+def files_needed(nodes: Sequence[Node], saved_by: int, rank: int, world_size: int) -> set[str]:
+    """The files, of the `saved_by` that exist, that hold some of one rank's rows."""
+    needed = set()
+    for length in {node["shape"][node["dim"]] for node in nodes}:
+        mine = _rows(length, rank, world_size)
+        for writer in range(saved_by):
+            theirs = _rows(length, writer, saved_by)
+            if max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+                needed.add(shard_file(writer))
+    return needed
+
+
+def load(folder: Path, nodes: Sequence[Node], saved_by: int, mesh: DeviceMesh | None) -> dict[str, torch.Tensor]:
+    """This rank's shard of each tensor; without a mesh, the whole tensor."""
+    tensors = {
+        node["name"]: empty(
+            node["shape"], dtype=DTYPES[node["dtype"]], device_mesh=mesh, placements=[Shard(node["dim"])]
+        )
+        if mesh
+        else torch.empty(node["shape"], dtype=DTYPES[node["dtype"]])
+        for node in nodes
+    }
+    with warnings.catch_warnings():
+        # Each rank plans its own reads, which torch takes for a missing process group.
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.load(tensors, storage_reader=_Reader(folder, nodes, saved_by), no_dist=True)
+    return tensors
+
+
+def _rows(length: int, rank: int, world_size: int) -> range:
+    """A rank's share of a dimension, as DTensor cuts it."""
+    share = -(-length // world_size)
+    return range(length)[rank * share : (rank + 1) * share]
+
+
+class _Reader(dcp.StorageReader):
+    def __init__(self, folder: Path, nodes: Sequence[Node], saved_by: int) -> None:
+        self._nodes = nodes
+        self._saved_by = saved_by
+        self._file = cache(lambda rank: TensorFile(folder / shard_file(rank)))
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return dcp.Metadata({node["name"]: self._describe(node) for node in self._nodes})
+
+    def _describe(self, node: Node) -> TensorStorageMetadata:
+        shape, dim, chunks = node["shape"], node["dim"], []
+        for rank in range(self._saved_by):
+            rows = _rows(shape[dim], rank, self._saved_by)
+            offsets, sizes = [0] * len(shape), list(shape)
+            offsets[dim], sizes[dim] = rows.start, len(rows)
+            chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+        return TensorStorageMetadata(TensorProperties(DTYPES[node["dtype"]]), torch.Size(shape), chunks)
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            if all(item.lengths):
+                # A chunk's place in the metadata is the rank that wrote it.
+                shard = self._file(item.storage_index.index)[item.storage_index.fqn]
+                part = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+                planner.commit_tensor(item, planner.resolve_tensor(item).copy_(shard[part]))
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        """All that it needs came with the constructor."""
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """A reader serves one checkpoint."""
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

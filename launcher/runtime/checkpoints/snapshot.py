@@ -1,0 +1,86 @@
+"""The copy of the training state that the background writes while training goes on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from launcher.runtime.checkpoints import tree
+from launcher.runtime.checkpoints.manifest import STATE_FILE, TENSOR_FILE, shard_file
+from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES, serialized
+
+
+def is_sharded(tensor: Any) -> bool:
+    """True of a DTensor. Importing that class takes longer than a small job's start."""
+    return hasattr(tensor, "device_mesh")
+
+
+class Snapshot:
+    """One rank's part of a checkpoint: its shards, and on rank 0 all that the ranks have in common.
+
+    The buffers are kept from one checkpoint to the next, as fresh memory costs several times the copy.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._document: dict[str, Any] = {}
+        self._common: dict[str, torch.Tensor] = {}
+        self._shards: dict[str, torch.Tensor] = {}
+
+    def take(self, facts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+        common: dict[str, torch.Tensor] = {}
+        shards: dict[str, torch.Tensor] = {}
+        names: dict[tuple[Any, ...], str] = {}
+
+        def set_apart(path: str, tensor: Any) -> tree.Node:
+            # The keys 1 and "1" make one path.
+            while path in common or path in shards:
+                path += "'"
+            if is_sharded(tensor) and tensor.placements[0].is_shard():
+                shards[path] = tensor.to_local()
+                shape = {"shape": tensor.shape, "dim": tensor.placements[0].dim, "dtype": DTYPE_NAMES[tensor.dtype]}
+                return {"kind": "sharded", "name": path, **shape}
+            tensor = tensor.to_local() if is_sharded(tensor) else tensor
+            # Tied weights are stored once.
+            name = names.setdefault(_identity(tensor), path)
+            common[name] = tensor
+            return {"kind": "tensor", "name": name, "on_device": not tensor.is_cpu}
+
+        encoded = {name: tree.encode(state, name, set_apart) for name, state in states.items()}
+        self._document = {**facts, "state": encoded}
+        _copy(common if self._rank == 0 else {}, self._common)
+        _copy(shards, self._shards)
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+
+    def copies(self, paths: Iterable[str]) -> dict[str, torch.Tensor]:
+        """What this rank holds of the tensors at these paths."""
+        held = self._common | self._shards
+        return {path: held[path] for path in paths if path in held}
+
+    def files(self) -> dict[str, Iterable[bytes | memoryview]]:
+        files: dict[str, Iterable[bytes | memoryview]] = {}
+        if self._shards:
+            files[shard_file(self._rank)] = serialized(self._shards)
+        if self._rank == 0:
+            files[TENSOR_FILE] = serialized(self._common)
+            files[STATE_FILE] = [json.dumps(self._document, separators=(",", ":")).encode()]
+        return files
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@torch.no_grad()
+def _copy(tensors: dict[str, torch.Tensor], buffers: dict[str, torch.Tensor]) -> None:
+    for name, buffer in list(buffers.items()):
+        if name not in tensors or (buffer.shape, buffer.dtype) != (tensors[name].shape, tensors[name].dtype):
+            del buffers[name]
+    for name, tensor in tensors.items():
+        if name not in buffers:
+            buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        buffers[name].copy_(tensor, non_blocking=tensor.is_cuda)

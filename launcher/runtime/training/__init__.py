@@ -1,0 +1,1 @@
+"""The job, its loop and its checkpoints: all that runs in a rank, with torch."""

@@ -1,0 +1,107 @@
+"""Loads batches, each sample and each collation under a seed of its own, in this process or in workers."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from launcher.runtime.training.seeds import reseed_cpu
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    indices: list[int]
+    sample_seed: tuple[int | str, ...]  # each sample's index is added to it
+    collate_seed: tuple[int | str, ...]
+
+
+def size_of(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"{type(dataset).__name__} is not a map-style dataset. The runtime picks samples by index, so pass "
+            "something with __len__ and __getitem__, and no DataLoader around it."
+        )
+    return len(dataset)
+
+
+def loading(
+    dataset: Any, requests: Iterable[Request], collate: Collate | None, workers: int, device: torch.device
+) -> closing[Generator[Any, None, None]]:
+    """One batch for each request, on the device. The workers end with the `with` block."""
+    return closing(_load(_Batches(dataset, collate or default_collate), requests, workers, device))
+
+
+def _load(source: Any, requests: Any, workers: int, device: torch.device) -> Generator[Any, None, None]:
+    loaded: Iterable[Any] = (source[request] for request in requests)
+    if workers:
+        loaded = DataLoader(
+            source,
+            batch_size=None,
+            sampler=requests,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_outlast_sigterm,
+            generator=torch.Generator(),
+        )
+    for batch in loaded:
+        yield batch if device.type == "cpu" else to_device(batch, device)
+
+
+@dataclass
+class _Batches:
+    dataset: Any
+    collate: Collate
+
+    def __getitem__(self, request: Request) -> Any:
+        samples = []
+        for index in request.indices:
+            if type(self.dataset) is not TensorDataset:
+                reseed_cpu(*request.sample_seed, index)
+            samples.append(self.dataset[index])
+        reseed_cpu(*request.collate_seed)
+        return self.collate(samples)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _outlast_sigterm(worker: int) -> None:
+    """torchrun and Slurm signal the workers too, and the rank needs them until it has saved."""
+    if not hasattr(signal, "sigwaitinfo"):  # macOS
+        return
+    rank = getattr(multiprocessing.parent_process(), "pid", None)
+
+    def end_when_the_rank_says_so() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank:
+            pass
+        os._exit(0)
+
+    # Ignoring the signal would hang a rank at exit, where multiprocessing terminates its children and waits for them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=end_when_the_rank_says_so, daemon=True).start()
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

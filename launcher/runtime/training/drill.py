@@ -1,0 +1,33 @@
+"""Holds rank 0 at a known point, so that the signal from `launch drill` lands there however fast the job is."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+from launcher.runtime.lines import format_event
+from launcher.runtime.training.report import say
+
+
+class Drill:
+    """LAUNCH_DRILL is `term:N`, `kill:N` or `kill-saving:N`, where N counts finished steps."""
+
+    def __init__(self, rank: int) -> None:
+        self._kind, _, step = os.environ.get("LAUNCH_DRILL", "").partition(":")
+        self._step = int(step) if step and rank == 0 else None
+
+    def after_step(self, step: int, finish_saving: Callable[[], None], signalled: Callable[[], bool]) -> None:
+        if step == self._step and self._kind != "kill-saving":
+            finish_saving()
+            _hold(step, signalled)
+
+    def while_saving(self, step: int) -> None:
+        if self._step is not None and step >= self._step and self._kind == "kill-saving":
+            _hold(step, lambda: False)
+
+
+def _hold(step: int, until: Callable[[], bool]) -> None:
+    say(format_event("drill", step=step))
+    while not until():
+        time.sleep(0.01)

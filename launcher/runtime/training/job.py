@@ -1,0 +1,250 @@
+"""The job, as a training script sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
+from launcher.runtime.layout import Layout
+from launcher.runtime.lines import format_metrics
+from launcher.runtime.record import JobRecord
+from launcher.runtime.scaling import resolve_scaling
+from launcher.runtime.training import channels, models, weights
+from launcher.runtime.training.batches import Collate, Request, loading, size_of
+from launcher.runtime.training.best import Best
+from launcher.runtime.training.feed import Feed, Share, plan_order
+from launcher.runtime.training.loop import Course, Loop
+from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.precision import Precision, dtype_named
+from launcher.runtime.training.report import Report
+from launcher.runtime.training.restore import History
+from launcher.runtime.training.state import State
+from launcher.runtime.training.step import Step
+from launcher.runtime.training.vote import Wish
+
+_T = TypeVar("_T")
+
+
+class Job:
+    """Made by `runtime.init`. Call its methods on every rank, unless one says otherwise."""
+
+    def __init__(
+        self,
+        seed: int,
+        device: torch.device,
+        local_rank: int,
+        peers: Peers,
+        precision: Precision,
+        scaling: Mapping[str, Any],
+        record: JobRecord | None,
+    ) -> None:
+        self.seed, self.device, self.local_rank = seed, device, local_rank
+        self.rank, self.world_size, self.is_main = peers.rank, peers.size, peers.rank == 0
+        self.scaling = resolve_scaling(scaling, peers.size)
+        self.hyperparameters: dict[str, Any] = json.loads(os.environ.get("SM_HPS", "{}"))
+        self.channels = channels.find(os.environ)
+        self._peers, self._precision, self._scaling_settings = peers, precision, scaling
+        self._name = record.name if record else None
+        self._say = Report(peers.rank).say
+        place = find_place(Layout.current(), record)
+        self.checkpoint_dir = place.folder if place else None
+        self._history = History.read(place, peers) if place else None
+        self.resuming = self._history is not None and self._history.has_begun
+        self._replicas: list[DistributedDataParallel] = []
+        self._loop: Loop | None = None
+        self._has_kept_state = False
+
+    @property
+    def model_dir(self) -> Path:
+        return _made(os.environ.get("SM_MODEL_DIR", "model"))
+
+    @property
+    def output_dir(self) -> Path:
+        return _made(os.environ.get("SM_OUTPUT_DATA_DIR", "output"))
+
+    def channel(self, name: str) -> Path:
+        """The folder of one of the spec's inputs. Any rank may ask."""
+        if name not in self.channels:
+            others = f"The channels are {', '.join(self.channels)}." if self.channels else "The job has none."
+            raise LookupError(f"there is no input channel {name!r}. {others} Add inputs.{name} to the spec.")
+        return self.channels[name]
+
+    def log(self, **metrics: Any) -> None:
+        """Prints rank 0's values, at the current step unless `step=` is given. Other ranks need not call."""
+        if not self.is_main:
+            return
+        step = metrics.pop("step", self._loop.step if self._loop else None)
+        values = {}
+        for name, value in metrics.items():
+            try:
+                values[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(f"job.log takes single numbers, and {name} is {value!r}.") from None
+        self._say(format_metrics(step, values))
+
+    def wrap(
+        self,
+        model: nn.Module,
+        *,
+        bucket_mb: float | None = None,
+        reduce_dtype: torch.dtype | str | None = None,
+        shard: type | Iterable[type] | None = None,
+    ) -> nn.Module:
+        """Puts the model on the device: in DDP where there are peers, or in FSDP2 units of the `shard` classes."""
+        dtype = dtype_named(reduce_dtype, "reduce_dtype") if reduce_dtype else None
+        if shard is not None:
+            if bucket_mb is not None:
+                raise ValueError("bucket_mb is a setting of DDP, and has no effect on a sharded model. Give only one.")
+            return models.shard(model, self.device, [shard] if isinstance(shard, type) else shard, dtype)
+        model = model.to(self.device)
+        if self.world_size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        self._replicas.append(models.replicate(model, self.device, bucket_mb, dtype))
+        return self._replicas[-1]
+
+    def autocast(self) -> torch.autocast:
+        """For the forward pass and the loss, in the precision given to `init`."""
+        return self._precision.autocast()
+
+    def steps_per_epoch(self, dataset: Any, *, drop_last: bool = False, per_host: bool | None = None) -> int:
+        per_host = self._per_host(per_host)
+        sizes = self._peers.gather(size_of(dataset)) if per_host else [size_of(dataset)]
+        share = Share.of(self._peers, sizes, per_host=per_host)
+        return plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last).steps_per_epoch
+
+    def loop(
+        self,
+        dataset: Any,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        state: Mapping[str, Any] | None = None,
+        workers: int = 0,
+        collate: Collate | None = None,
+        group_by: Sequence[Hashable] | None = None,
+        drop_last: bool = False,
+        pause_after: int | None = None,
+        per_host: bool | None = None,
+    ) -> Iterator[Step]:
+        """Restores `state` from the newest whole checkpoint, then yields the optimizer steps that are left."""
+        course = Course(epochs, steps, pause_after)
+        share = Share.of(self._peers, self._peers.gather(size_of(dataset)), per_host=self._per_host(per_host))
+        order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
+        feed = Feed(self.seed, share, order, group_by)
+        kept = State(state or {}, self._precision.scaler, self._say)
+        if kept and self._history and self._has_kept_state:
+            raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
+        self._has_kept_state |= bool(kept)
+        self._describe(share, kept)
+        self._loop = Loop(
+            seed=self.seed,
+            job_name=self._name,
+            device=self.device,
+            peers=self._peers,
+            replicas=self._replicas,
+            scaler=self._precision.scaler,
+            history=self._history if kept else None,
+            state=kept,
+            feed=feed,
+            course=course,
+            grouped=group_by is not None,
+        )
+        return self._loop.run(dataset, collate, workers)
+
+    def stop(self) -> None:
+        """Ends the loop for good, on all ranks at one step, and goes on to the code after it. Any rank may call."""
+        if self._loop:
+            self._loop.wishes |= Wish.STOP
+
+    def evaluating(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """Gives the unwrapped model in eval mode, without gradients, and with rank 0's buffers."""
+        if self._loop:
+            self._loop.evaluated = True
+        return models.evaluation(model)
+
+    def shard(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        workers: int = 0,
+        collate: Collate | None = None,
+        per_host: bool | None = None,
+    ) -> Iterator[Any]:
+        """This rank's batches for an evaluation. Each sample comes once in all, so a rank may get none."""
+        if batch_size < 1:
+            raise ValueError(f"job.shard got batch_size={batch_size}. Give a whole number from 1 up.")
+        sharded, sizes = channels.sharded(os.environ), [size_of(dataset)]
+        if per_host or any(sharded):
+            sizes = self._peers.gather(sizes[0])
+        if per_host is None:
+            per_host = any(sharded) and (all(sharded) or len(set(sizes)) > 1)
+        share = Share.of(self._peers, sizes, per_host=per_host)
+        indices, seed = range(len(dataset)), (self.seed, "evaluation", share.part)
+        # Whole batches are dealt, so that what a batch holds, and its padding, is the same at any world size.
+        requests = (
+            Request(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
+            for start in indices[::batch_size][share.rank :: share.size]
+        )
+        with loading(dataset, requests, collate, workers, self.device) as batches:
+            yield from batches
+
+    def sum(self, **totals: Any) -> dict[str, float]:
+        """Adds up each number over the ranks, in double precision."""
+        names = sorted(totals)
+        sums = dict(zip(names, self._peers.sum([float(totals[name]) for name in names]), strict=True))
+        return {name: sums[name] for name in totals}
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank's value, in order of rank."""
+        return self._peers.gather(value)
+
+    def save_model(self, model: nn.Module, name: str = "model.pt") -> Path:
+        """Rank 0 writes the unwrapped state dict to the model folder. Other ranks need call only if it is sharded."""
+        whole = models.whole_weights(model, wanted=self.is_main)
+        if self.is_main:
+            models.write_weights(whole, self.model_dir / name)
+        return self.model_dir / name
+
+    def best(self, model: nn.Module, *, mode: str = "max", name: str = "best.pt") -> Best:
+        return Best(model, self.model_dir / name, mode, self._peers)
+
+    def load_weights(self, model: nn.Module, source: str | os.PathLike[str], strict: bool = True) -> None:
+        """Initial weights, unless a checkpoint will replace them. Without `strict`, takes the tensors that fit."""
+        if self.resuming:
+            self._say(f"Not loading {source}: this run has a checkpoint of its own.")
+        else:
+            weights.load_weights(model, os.fspath(source), self._peers, self._say, strict=strict)
+
+    def _per_host(self, per_host: bool | None) -> bool:
+        return any(channels.sharded(os.environ)) if per_host is None else per_host
+
+    def _describe(self, share: Share, state: State) -> None:
+        scaling, processes = self.scaling, f"{self.world_size} process{'es' if self.world_size > 1 else ''}"
+        self._say(
+            f"Training on {processes} ({self.device.type}): global batch {scaling.global_batch}, "
+            f"micro-batch {scaling.device_batch}" + (f", LR {scaling.lr}." if scaling.lr is not None else ".")
+        )
+        if len(share.sizes) > 1:
+            self._say(
+                f"Each host trains on its own samples ({', '.join(map(str, share.sizes))}). "
+                f"An epoch takes {max(share.sizes)} from each, repeating some where there are fewer."
+            )
+        if not state:
+            self._say("No checkpoints: job.loop was given no `state`.")
+        elif not self._history:
+            self._say(f"No checkpoints: set {FOLDER_VARIABLE} to keep them.")
+
+
+def _made(folder: str) -> Path:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return Path(folder).absolute()

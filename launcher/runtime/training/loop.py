@@ -1,0 +1,242 @@
+"""`job.loop`: restores, hands out steps, and saves between them."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.runtime.layout import STOPPED_EXIT_CODE
+from launcher.runtime.training.batches import Collate, loading
+from launcher.runtime.training.drill import Drill
+from launcher.runtime.training.feed import Feed
+from launcher.runtime.training.finite import LossGuard
+from launcher.runtime.training.order import Cursor, PlannedStep
+from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.progress import Progress
+from launcher.runtime.training.report import Report, tell_supervisor
+from launcher.runtime.training.restore import History, Restored
+from launcher.runtime.training.saver import Saver
+from launcher.runtime.training.seeds import reseed
+from launcher.runtime.training.state import State
+from launcher.runtime.training.step import Step, Workbench
+from launcher.runtime.training.vote import Vote, Wish
+
+
+@dataclass(frozen=True)
+class Course:
+    """The run's length. Either `epochs` or `steps` is given."""
+
+    epochs: int | None
+    steps: int | None
+    pause_after: int | None
+
+    def __post_init__(self) -> None:
+        if (self.epochs is None) == (self.steps is None):
+            raise TypeError("job.loop takes either epochs= or steps=.")
+        for name, value in asdict(self).items():
+            if value is not None and not (hasattr(value, "__index__") and value >= 0):
+                raise ValueError(f"job.loop got {name}={value!r}. Give a whole number from 0 up.")
+
+
+@dataclass
+class Loop:
+    seed: int
+    job_name: str | None
+    device: torch.device
+    peers: Peers
+    replicas: Sequence[DistributedDataParallel]
+    scaler: torch.amp.GradScaler | None
+    history: History | None  # None: no checkpoints
+    state: State
+    feed: Feed
+    course: Course
+    grouped: bool
+
+    step: int = field(default=0, init=False)  # steps finished, counting the one in progress
+    wishes: Wish = field(default=Wish.NONE, init=False)
+    evaluated: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._report = Report(self.peers.rank)
+        self._cursor = Cursor()
+        self._job_start = 0
+        self._stopped = self._signalled = False
+        self._guard = LossGuard(float16=self.scaler is not None)
+        self._drill = Drill(self.peers.rank)
+        self._vote = Vote(self.peers)
+        self._saver: Saver | None = None
+
+    def run(self, dataset: Any, collate: Collate | None, workers: int) -> Iterator[Step]:
+        tell_supervisor("loop")
+        if self.history:
+            self._resume(self.history)
+        start, order = self._cursor, self.feed.order
+        total, end = self._length()
+        self.step = start.step
+        facts = {"global_batch": self._global_batch, "world_size": self.peers.size, "resumed": start.step > 0}
+        self._report.event("loop", step=start.step, total=total, **facts)
+        progress = Progress(self._report, start.step, total)
+        requests = self.feed.requests(islice(order.steps(start), end - start.step))
+        with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
+            bench = Workbench(self.seed, self.peers, self.feed, progress.timing(batches), self.replicas, self.scaler)
+            for planned in islice(order.steps(start), end - start.step):
+                self._set_learning_rates(planned.start)
+                step, self.step = Step(planned, bench), planned.end.step
+                try:
+                    yield step
+                except GeneratorExit:
+                    # The script broke out or raised, and maybe on this rank alone: finish, but start nothing.
+                    if self._saver:
+                        self._saver.wait()
+                    raise
+                decision = self._conclude(step, planned, progress, last=self.step == end)
+                if decision & (Wish.STOP | Wish.LEAVE):
+                    break
+            progress.tell()
+            if self._saver:
+                self._saver.flush()
+            # A signal that came during the last save must not be lost, or the job would run on into the SIGKILL.
+            if any(self.peers.gather(self._signalled)):
+                if self._saver:
+                    self._saver.await_agent()
+                self._report.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
+                raise SystemExit(STOPPED_EXIT_CODE)
+        if self.step < total and not self._stopped:
+            self._report.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
+        reseed(self.seed, "end")
+
+    @property
+    def _global_batch(self) -> int:
+        return self.feed.order.global_batch * len(self.feed.share.sizes)
+
+    def _length(self) -> tuple[int, int]:
+        """The steps of the whole run, and the step at which this job leaves the loop."""
+        done, course = self._cursor.step, self.course
+        total = (
+            course.steps
+            if course.steps is not None
+            else done + self.feed.order.steps_left(self._cursor, course.epochs or 0)
+        )
+        end = total if course.pause_after is None else min(total, self._job_start + course.pause_after)
+        return total, done if self._stopped else max(done, end)
+
+    def _set_learning_rates(self, cursor: Cursor) -> None:
+        # A curve that is laid out in epochs has to follow the samples when a resume changes the batch.
+        position = cursor.step if self.course.epochs is None else self.feed.order.position(cursor)
+        for schedule in self.state.schedules:
+            schedule.apply(position)
+
+    def _conclude(self, step: Step, planned: PlannedStep, progress: Progress, *, last: bool) -> Wish:
+        saver, self._cursor = self._saver, planned.end
+        loss, milestone = step._finish()
+        if loss is not None:
+            self._guard.note(step.index, loss)
+        progress.count(planned.samples * len(self.feed.share.sizes))
+        if progress.due:
+            self._guard.check()
+            progress.tell()
+        self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
+        decision = self._agree(milestone=milestone, landmark=last or planned.ends_epoch or self.evaluated)
+        self._stopped = Wish.STOP in decision
+        if saver and (decision or last):
+            saver.save(self.step, self._facts(), milestone=Wish.MILESTONE in decision)
+        return decision
+
+    def _agree(self, *, milestone: bool, landmark: bool) -> Wish:
+        saver, mine = self._saver, self.wishes
+        self.wishes, self.evaluated = Wish.NONE, False
+        if saver:
+            saver.check()
+            if saver.falls_on(self.step) or saver.overdue:
+                mine |= Wish.SAVE
+        if milestone:
+            mine |= Wish.MILESTONE
+        if self._signalled:
+            mine |= Wish.LEAVE
+        # No save can follow unless every rank passes this check first, as one that fails casts no vote.
+        if mine or landmark or self._vote.outstanding():
+            self._guard.check()
+        return self._vote.decide(mine, landmark=landmark)
+
+    @contextmanager
+    def _noting_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("job.loop must run in the main thread, which alone can handle SIGTERM.")
+        scripts_own = signal.getsignal(signal.SIGTERM)
+
+        def note(number: int, frame: Any) -> None:
+            self._signalled = True
+            if callable(scripts_own):
+                scripts_own(number, frame)
+
+        signal.signal(signal.SIGTERM, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, scripts_own)
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "cursor": asdict(self._cursor),
+            "stopped": self._stopped,
+            "job": self.job_name,
+            "job_start": self._job_start,
+            **self._identity(),
+            **self._shape(),
+        }
+
+    def _identity(self) -> dict[str, Any]:
+        """What the order of the samples rests on, and so cannot change."""
+        return {"seed": self.seed, "dataset_size": sorted(self.feed.share.sizes), "group_by": self.grouped}
+
+    def _shape(self) -> dict[str, Any]:
+        order = self.feed.order
+        return {
+            "world_size": self.peers.size,
+            "global_batch": self._global_batch,
+            "device_batch": order.device_batch,
+            "drop_last": order.drop_last,
+            "threads": torch.get_num_threads(),
+        }
+
+    def _resume(self, history: History) -> None:
+        self.state.rehearse()
+        if checkpoint := history.restore(self.state.mesh, self._report.say):
+            self._take_up(checkpoint)
+        history.discard_downloads()
+        self._saver = Saver(history, self.state, self._drill)
+
+    def _take_up(self, checkpoint: Restored) -> None:
+        facts, say = checkpoint.facts, self._report.say
+        for name, now in self._identity().items():
+            if facts[name] != now:
+                raise checkpoint.mismatch(f"its {name} is {_shown(facts[name])} and this job's is {_shown(now)}")
+        self._cursor = cursor = Cursor(**{**facts["cursor"], "grouping": tuple(facts["cursor"]["grouping"])})
+        self._stopped = facts["stopped"]
+        self._job_start = facts["job_start"] if self.job_name and facts["job"] == self.job_name else cursor.step
+        say(f"Resuming from step {cursor.step}: epoch {cursor.epoch}, sample {cursor.offset}.")
+        self.state.restore(checkpoint, self.device)
+        changed = {name: now for name, now in self._shape().items() if facts[name] != now}
+        if changed:
+            if changed.keys() & {"global_batch", "drop_last"}:
+                effect = "The position is kept in samples, and the steps from here differ from an undisturbed run's."
+            elif "device_batch" in changed:
+                effect = "Each step keeps its samples. Dropout and batch norm see other micro-batches."
+            else:
+                effect = "Each step keeps its micro-batches. Only the rounding differs."
+            say(f"Changed: {', '.join(f'{name} {facts[name]} to {now}' for name, now in changed.items())}. {effect}")
+        if self._stopped:
+            say("The script had called job.stop(), so no step is left.")
+        self._set_learning_rates(cursor)
+
+
+def _shown(value: Any) -> str:
+    return " + ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,143 @@
+"""A model in and out of DDP and FSDP2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.storage import replacing
+
+
+def replicate(
+    model: nn.Module, device: torch.device, bucket_mb: float | None, reduce_dtype: torch.dtype | None
+) -> DistributedDataParallel:
+    replica = DistributedDataParallel(
+        model,
+        device_ids=[device] if device.type == "cuda" else None,
+        bucket_cap_mb=bucket_mb,  # type: ignore[arg-type]
+        gradient_as_bucket_view=True,
+        # Otherwise DDP lays out its buckets anew after the first step. That changes the order of the sums, and the
+        # first step after a resume would round differently.
+        find_unused_parameters=True,
+    )
+    if reduce_dtype not in (None, torch.float32):
+        replica.register_comm_hook(reduce_dtype, _reduce_as)
+    return replica
+
+
+def _reduce_as(dtype: Any, bucket: Any) -> Any:
+    """torch's own bfloat16 hook refuses to run without NCCL."""
+    gradients = bucket.buffer()
+    narrow = (gradients / dist.get_world_size()).to(dtype)
+    summed = dist.all_reduce(narrow, async_op=True).get_future()
+    return summed.then(lambda future: gradients.copy_(future.value()[0]))
+
+
+# DDP compares a hook's annotations with these very objects, and this module's are text.
+_reduce_as.__annotations__ = {"bucket": dist.GradBucket, "return": torch.futures.Future[torch.Tensor]}
+
+
+def shard(model: nn.Module, device: torch.device, units: Iterable[type], reduce_dtype: torch.dtype | None) -> nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    kinds = tuple(units)
+    for kind in kinds:
+        if not any(isinstance(module, kind) for module in model.modules()):
+            raise ValueError(f"shard names {kind.__name__}, and the model has no such module.")
+    if not dist.is_initialized():
+        # One process shards too, so that its checkpoints suit any world size.
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+        )
+    # Unlike DDP, FSDP takes each rank's own weights on trust. One tensor at a time, as they may not fit together.
+    for tensor in model.state_dict().values():
+        first = tensor.to(device).contiguous()
+        dist.broadcast(first, 0)
+        tensor.copy_(first)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    inner = [module for module in model.modules() if isinstance(module, kinds) and module is not model]
+    for module in [*reversed(inner), model]:
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
+    return model
+
+
+def unwrap(model: Any) -> Any:
+    """Takes off DDP and torch.compile, whose prefixes would tie saved names to how the model was run."""
+    while isinstance(model, DistributedDataParallel) or (
+        isinstance(model, nn.Module) and "_orig_mod" in model._modules
+    ):
+        model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod
+    return model
+
+
+@contextmanager
+def evaluation(model: nn.Module) -> Iterator[Any]:
+    """Inside, a forward pass needs no other rank, so the ranks may run different numbers of them."""
+    net = unwrap(model)
+    modes = {module: module.training for module in net.modules()}
+    with torch.no_grad(), ExitStack() as afterwards:
+        if dist.is_initialized():
+            for buffer in net.buffers():
+                first = buffer.contiguous()
+                dist.broadcast(first, 0)
+                buffer.copy_(first)
+        for unit in (module for module in modes if hasattr(module, "unshard")):
+            afterwards.enter_context(_unsharded(unit))
+        try:
+            yield net.eval()
+        finally:
+            # One by one, as a frozen part may have been in eval mode all along.
+            for module, training in modes.items():
+                module.training = training
+
+
+@contextmanager
+def _unsharded(unit: Any) -> Iterator[None]:
+    unit.set_reshard_after_forward(False, recurse=False)
+    unit.unshard()
+    try:
+        yield
+    finally:
+        unit.reshard()
+        unit.set_reshard_after_forward(True, recurse=False)
+
+
+def whole_weights(model: nn.Module, *, wanted: bool) -> dict[str, Any]:
+    """The model's state on the CPU; empty unless `wanted`. If the model is sharded, every rank must call."""
+    net = unwrap(model)
+    weights = net.state_dict()
+    for name, value in weights.items():
+        whole = value.full_tensor() if is_sharded(value) else value
+        weights[name] = whole.cpu() if wanted and isinstance(whole, torch.Tensor) else value
+    return weights if wanted else {}
+
+
+def write_weights(weights: Mapping[str, Any], path: Path) -> None:
+    # Through a file object, or torch puts the temporary name inside and equal models make different files.
+    with replacing(path) as unfinished, unfinished.open("wb") as file:
+        torch.save(weights, file)
+
+
+def misfits(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
+    """What is wrong with each name that keeps `other` from being loaded into a model whose state is `own`."""
+    found = {name: "is missing" for name in own if name not in other}
+    for name, value in other.items():
+        if name not in own:
+            found[name] = "is not in the model"
+        elif isinstance(value, torch.Tensor) and value.shape != own[name].shape:
+            found[name] = f"is {tuple(value.shape)} and the model's is {tuple(own[name].shape)}"
+    return found
+
+
+def differences(own: Mapping[str, Any], other: Mapping[str, Any]) -> str:
+    found = [f"{name} {fault}" for name, fault in misfits(own, other).items()]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")

@@ -1,0 +1,61 @@
+"""Throughput, for `launch status --watch`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from launcher.runtime.training.report import Report
+
+_INTERVAL_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, report: Report, step: int, total: int) -> None:
+        self._report, self._step, self._total = report, step, total
+        self._restart()
+
+    def _restart(self) -> None:
+        self._since = time.perf_counter()
+        self._steps = self._samples = 0
+        self._waited = 0.0
+
+    def timing(self, batches: Iterator[Any]) -> Iterator[Any]:
+        start = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - start
+            yield batch
+            start = time.perf_counter()
+
+    def count(self, samples: int) -> None:
+        self._step += 1
+        self._steps += 1
+        self._samples += samples
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() - self._since >= _INTERVAL_SECONDS
+
+    def tell(self) -> None:
+        if self._steps:
+            seconds = time.perf_counter() - self._since
+            self._report.event(
+                "progress",
+                step=self._step,
+                total=self._total,
+                samples_per_second=round(self._samples / seconds, 3),
+                steps_per_second=round(self._steps / seconds, 5),
+                data_wait=round(self._waited / seconds, 3),
+                gpu=_gpu_use(),
+            )
+            self._restart()
+
+
+def _gpu_use() -> float | None:
+    try:
+        return torch.cuda.utilization() / 100 if torch.cuda.is_initialized() else None
+    except Exception:  # NVML is optional, has error classes of its own, and knows nothing of MIG slices
+        return None

@@ -1,0 +1,98 @@
+"""`runtime.init`: the device, the process group and the job's settings."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from launcher.runtime.layout import Layout
+from launcher.runtime.record import JobRecord
+from launcher.runtime.training.batch_settings import merge_scaling
+from launcher.runtime.training.cluster import Seat, find_seat
+from launcher.runtime.training.job import Job
+from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.precision import Precision
+from launcher.runtime.training.report import Report, tell_supervisor
+from launcher.runtime.training.seeds import reseed
+
+_DEFAULTS = (0, "float32", None, None)
+_started: tuple[Job, tuple[Any, ...]] | None = None
+
+
+def init(
+    seed: int = 0,
+    *,
+    precision: str = "float32",
+    scaling: Mapping[str, Any] | None = None,
+    default_scaling: Mapping[str, Any] | None = None,
+) -> Job:
+    """Joins the other ranks, seeds every generator alike, and returns the job. A second call returns the same job.
+
+    `scaling` (a script's own flags) overrides the spec's, which overrides `default_scaling` (the script's recipe).
+    """
+    global _started
+    arguments = (seed, precision, scaling, default_scaling)
+    if _started:
+        if arguments not in (_DEFAULTS, _started[1]):
+            raise RuntimeError("runtime.init() was called again with other arguments, which could have no effect.")
+        return _started[0]
+    tell_supervisor("runtime")
+    layout = Layout.current()
+    record = JobRecord.from_json(layout.record.read_bytes()) if layout.record.exists() else None
+    seat = find_seat(os.environ)
+    device = _take_device(seat)
+    chosen_precision = Precision(precision, device)
+    _join(seat, device)
+    # Local hosts share one name, so the launcher's own idea of the host counts too.
+    peers = Peers.meet(" ".join([socket.gethostname(), *map(str, map(os.getenv, ("SM_CURRENT_HOST", "GROUP_RANK")))]))
+    spec_scaling = record.settings.scaling if record else {}
+    settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, Report(peers.rank).say)
+    job = Job(int(seed), device, seat.local_rank, peers, chosen_precision, settings, record)
+    reseed(job.seed, "start")
+    _started = job, arguments
+    return job
+
+
+def _take_device(seat: Seat) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if count > 1 and seat.local_rank >= count:
+        raise RuntimeError(f"local rank {seat.local_rank} has no GPU: this host has {count}. Start fewer processes.")
+    # A launcher may show each process its own GPU alone.
+    device = torch.device("cuda", seat.local_rank if count > 1 else 0)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _join(seat: Seat, device: torch.device) -> None:
+    if dist.is_initialized() or seat.world_size == 1:
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if seat.smddp:
+        import_module("smdistributed.dataparallel.torch.torch_smddp")
+        backend = "smddp"
+    # Libraries in the script look for torchrun's names.
+    os.environ.update(
+        MASTER_ADDR=seat.address,
+        MASTER_PORT=str(seat.port),
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.world_size),
+        LOCAL_RANK=str(seat.local_rank),
+    )
+    dist.init_process_group(backend)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    # After an exception the peers are in some other collective, and NCCL would wait for them.
+    if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() != "gloo"):
+        dist.destroy_process_group()

@@ -1,0 +1,89 @@
+"""The objects in a loop's `state`: what a checkpoint takes from them, and how they get it back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from launcher.runtime.checkpoints import tree
+from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.training.models import differences, unwrap
+from launcher.runtime.training.restore import Restored
+from launcher.runtime.training.retune import retune, setup_of
+from launcher.runtime.training.schedule import Schedule
+
+_SCALER = "@scaler"
+_SETUP = "@setup"
+
+
+class State:
+    def __init__(self, holders: Mapping[str, Any], scaler: Any, say: Callable[[str], None]) -> None:
+        for name, holder in holders.items():
+            if not isinstance(name, str) or name.startswith("@"):
+                raise TypeError(f"state has the key {name!r}. Use text that does not start with @.")
+            if not (hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")):
+                raise TypeError(
+                    f"state[{name!r}] is a {type(holder).__name__}, which has no state_dict and load_state_dict. "
+                    "Pass the object itself, not its state."
+                )
+        self._holders = {name: unwrap(holder) for name, holder in holders.items()}
+        self._scaler, self._say = scaler, say
+        self._setup = {name: setup_of(holder) for name, holder in self._holders.items()}
+        self.schedules = list(self._all(Schedule).values())
+        parameters = {
+            f"{name}/{key}": parameter
+            for name, model in self._all(nn.Module).items()
+            for key, parameter in model.named_parameters()
+        }
+        self.trained = [path for path, parameter in parameters.items() if parameter.requires_grad]
+        self.mesh = next((each.device_mesh for each in parameters.values() if is_sharded(each)), None)
+        if not self._all((Schedule, LRScheduler)):
+            for name, optimizer in self._all(Optimizer).items():
+                if "initial_lr" in optimizer.param_groups[0]:
+                    say(f"Warning: state[{name!r}] has an LR schedule that is not in `state`. Add it.")
+
+    def __bool__(self) -> bool:
+        return bool(self._holders)
+
+    def _all(self, kind: Any) -> dict[str, Any]:
+        return {name: holder for name, holder in self._holders.items() if isinstance(holder, kind)}
+
+    def capture(self) -> dict[str, Any]:
+        states = {name: holder.state_dict() for name, holder in self._holders.items()}
+        return {**states, _SETUP: self._setup, _SCALER: self._scaler.state_dict() if self._scaler else None}
+
+    def rehearse(self) -> None:
+        """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
+        for name, state in self.capture().items():
+            tree.encode(state, name, lambda path, tensor: {})
+
+    def restore(self, checkpoint: Restored, device: torch.device) -> None:
+        saved = sorted(name for name in checkpoint.names if not name.startswith("@"))
+        if saved != sorted(self._holders):
+            raise checkpoint.mismatch(
+                f"it holds {', '.join(saved)}, and `state` has {', '.join(sorted(self._holders))}"
+            )
+        if self.mesh and not checkpoint.sharded:
+            raise checkpoint.mismatch("it was saved without sharding, and the model is now sharded")
+        setup, scaler = checkpoint.load(_SETUP, device), checkpoint.load(_SCALER, device)
+        # Models first: theirs is the clearest error, and an optimizer's state would only repeat it.
+        for name, holder in (self._all(nn.Module) | self._holders).items():
+            # These two move tensors to the device themselves, so it never holds two copies.
+            state = checkpoint.load(name, None if isinstance(holder, nn.Module | Optimizer) else device)
+            state = retune(state, setup[name], self._setup[name], name, self._say)
+            try:
+                holder.load_state_dict(state)
+            except (RuntimeError, ValueError, KeyError) as error:
+                found = differences(holder.state_dict(), state) if isinstance(holder, nn.Module) else None
+                raise checkpoint.mismatch(f"state[{name!r}] does not fit it: {found or error}") from error
+        if self._scaler and scaler:
+            self._scaler.load_state_dict(scaler)
+        elif self._scaler or scaler:
+            self._say(
+                f"The precision changed {'to' if self._scaler else 'from'} float16, which takes effect from here."
+            )

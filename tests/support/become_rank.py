@@ -1,0 +1,21 @@
+"""Turns a child of the fork server into a rank. It is run by path, with the rank's settings as `rank`."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+
+import torch
+
+script, arguments, env, log = globals()["rank"]
+os.setsid()
+for stream in (1, 2):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+os.environ.clear()
+os.environ.update(env)
+os.chdir(log.parent)
+multiprocessing.set_start_method("fork", force=True)
+torch.set_num_threads(1)
+sys.argv = [script, *arguments]
+sys.path.insert(0, os.path.dirname(script))
+runpy.run_path(script, run_name="__main__")
