@@ -15,7 +15,8 @@ from urllib.parse import quote
 
 from launcher.aws.optional import impatient_client, side_by_side
 from launcher.errors import ServiceError
-from launcher.home import home, write_atomically
+from launcher.home import home
+from launcher.runtime.storage import replacing
 
 if TYPE_CHECKING:
     from launcher.aws.account import Account
@@ -85,5 +86,5 @@ def _read(region: str, instance_type: str) -> _Entry:
 
 
 def _write(region: str, instance_type: str, entry: _Entry) -> None:
-    with suppress(OSError), write_atomically(_path(region, instance_type)) as file:
-        file.write(json.dumps(asdict(entry)).encode())
+    with suppress(OSError), replacing(_path(region, instance_type)) as partial_file:
+        partial_file.write_text(json.dumps(asdict(entry)), encoding="utf-8")
