@@ -76,6 +76,8 @@ class Claim:
                 f"{owner.job} is still writing to {self._prefix}. Wait for it or `launch stop` it, and then go on with "
                 f"`launch resume {owner.job}`. A new run needs a checkpoints.uri of its own."
             )
+        if self._record.choice and status and owner.job != self._record.parent:
+            raise UsageError(f"the run has gone on as {owner.job}, so this older job's fallback list is not walked.")
         # A run that failed before it saved anything has nothing to lose, and its mended script is a new run.
         abandoned = not status or status.status == "Failed"
         if owner.run != self._record.run and not (abandoned and self._is_empty()):

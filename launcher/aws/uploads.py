@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.aws.errors import AwsError
 from launcher.aws.objects import Objects, split
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, UsageError
 from launcher.packaging.contents import File, digest, list_files
 
 if TYPE_CHECKING:
@@ -38,17 +38,19 @@ def upload_bundle(objects: Objects, bundle: Bundle, uri: str, on_progress: OnPro
 class LocalInput:
     """A channel whose files are on this machine, and the prefix that their content gives them."""
 
-    def __init__(self, channel: str, path: Path, locations: Locations) -> None:
+    def __init__(self, channel: str, path: str, locations: Locations) -> None:
         self._channel = channel
         self._path = path
         self._files = list_files(path)
+        if not self._files:
+            raise UsageError(f"inputs.{channel}: {path} holds no files, and SageMaker refuses an empty input.")
         self._digest = digest(self._files)
         self.uri = locations.input(self._digest)
 
     def upload(self, objects: Objects, on_progress: OnProgress | None = None) -> None:
         """Sends the files that are not there, so an upload that was cut short goes on where it stopped."""
         with _sending.setdefault(self.uri, threading.Lock()):
-            missing = {self.uri + file.name: file.path for file in self._missing(objects)}
+            missing = {self.uri + file.name: Path(file.path) for file in self._missing(objects)}
             if not missing:
                 return
             files = f"{len(missing):,} file{'s' * (len(missing) > 1)}"

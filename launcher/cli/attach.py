@@ -1,0 +1,120 @@
+"""What `submit` and `resume` show of a job that they start on SageMaker."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.aws.errors import AwsError, NoAccess
+from launcher.cli.terminal import say, show
+
+if TYPE_CHECKING:
+    from launcher.aws.job import SageMakerJob
+    from launcher.aws.uploads import OnProgress
+    from launcher.jobs.status import Status
+
+FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log too.")]
+WaitOption = Annotated[bool, typer.Option("--wait", help="Show the job's phases, and exit with its outcome.")]
+
+_INTERRUPTED = 130
+
+
+@contextmanager
+def upload_bars() -> Iterator[OnProgress | None]:
+    """A progress bar for each large upload, on a terminal. Rich is loaded only once there is one."""
+    lock = threading.Lock()
+    with ExitStack() as bar:
+        shown, progress, task = "", None, None
+
+        def update(label: str, sent: int, total: int) -> None:
+            from rich.console import Console
+            from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+            nonlocal shown, progress, task
+            with lock:
+                if label != shown:
+                    bar.close()
+                    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
+                    progress = bar.enter_context(
+                        Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True))
+                    )
+                    shown, task = label, progress.add_task(label, total=total)
+                if progress and task is not None:
+                    progress.update(task, completed=sent)
+
+        try:
+            yield update if sys.stderr.isatty() else None
+        except KeyboardInterrupt as interrupt:
+            say("\n".join(getattr(interrupt, "__notes__", ["Interrupted before any job was created."])))
+            raise typer.Exit(_INTERRUPTED) from None
+
+
+def attend(job: SageMakerJob, *, walks: bool, follow: bool, wait: bool, as_json: bool) -> None:
+    """Prints the job's name, and stays with it if asked to. Only the name, or the JSON, goes to stdout."""
+    from launcher.cli import render
+
+    if not as_json:
+        show(job.name)
+    if not (follow or wait):
+        if walks:
+            say(f"SageMaker cannot try this fallback list by itself. Keep `launch wait {job.name}` running for that.")
+        if as_json:
+            render.status(job._priced(job._describe()), as_json=True)
+        return
+
+    from launcher.client.fallback import follow_run
+
+    watcher = _Watcher(job, follow)
+    try:
+        last = follow_run(job, watcher.on_change)
+        watcher.drain()
+    except KeyboardInterrupt:
+        name = watcher.name
+        paused = " Its fallback list is not tried until `launch wait` runs again." if walks else ""
+        say(f"\nDetached. {name} still runs, and is billed.{paused}")
+        say(f"Follow it: launch logs -f {name}\nStop it:   launch stop {name}")
+        raise typer.Exit(_INTERRUPTED) from None
+    render.finish(last, last.status(), as_json, to_stderr=True)
+
+
+class _Watcher:
+    """Shows each phase, and the log of each job of the run in turn."""
+
+    def __init__(self, job: SageMakerJob, follow: bool) -> None:
+        self.name = job.name
+        self._account = job.account
+        self._follow = follow
+        self._log: threading.Thread | None = None
+
+    def on_change(self, status: Status) -> None:
+        from launcher.cli import render
+
+        if self._follow and (status.name != self.name or not self._log):
+            self.drain()
+            self._log = threading.Thread(target=self._show_log, args=(status.name,), daemon=True)
+            self._log.start()
+        self.name = status.name
+        # The ending comes after the last of the log.
+        if not (self._follow and status.has_ended):
+            render.phase(status)
+
+    def drain(self) -> None:
+        if self._log:
+            self._log.join()
+
+    def _show_log(self, name: str) -> None:
+        from launcher.aws.job import SageMakerJob
+        from launcher.cli import render
+
+        try:
+            render.log_lines(SageMakerJob(self._account, name).logs(follow=True), to_stderr=True)
+        except AwsError as error:
+            say(f"warning: the log is not shown: {error}")
+        except (NoAccess, BrokenPipeError):
+            # The main thread meets the same, and reports it.
+            pass

@@ -1,0 +1,45 @@
+"""`launch submit`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from launcher.cli.attach import FollowOption, WaitOption, attend, upload_bars
+from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, SpecArgument
+from launcher.errors import UsageError
+
+_KEY_HELP = "A repeat with the same key returns the first job, as a retried CI step needs."
+
+
+def submit(
+    spec: SpecArgument,
+    overrides: SetOption = None,
+    follow: FollowOption = False,
+    wait: WaitOption = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check with AWS and show the plan. Send nothing.")] = False,
+    sdk: Annotated[bool, typer.Option("--sdk", help="Submit through the SageMaker SDK's estimator.")] = False,
+    build: Annotated[bool, typer.Option("--build", help="Bake code and requirements into an image first.")] = False,
+    key: Annotated[str | None, typer.Option("--idempotency-key", metavar="KEY", help=_KEY_HELP)] = None,
+    as_json: JsonOption = False,
+    region: RegionOption = None,
+    profile: ProfileOption = None,
+) -> None:
+    """Start the job on SageMaker, and print its name."""
+    from launcher.aws.account import Account
+    from launcher.client import submit as client
+    from launcher.client.prepare import load
+    from launcher.plan.choices import choices
+
+    if dry_run and (follow or wait):
+        raise UsageError("--dry-run starts no job, so there is none to follow or wait for.")
+    loaded, account = load(spec, overrides or ()), Account(region, profile)
+    if dry_run:
+        from launcher.cli import render
+
+        render.plan(*client.dry_run(loaded, account=account, build=build, idempotency_key=key), as_json)
+        return
+    with upload_bars() as on_upload:
+        job = client.submit(loaded, account=account, build=build, sdk=sdk, idempotency_key=key, on_upload=on_upload)
+    attend(job, walks=len(choices(loaded)) > 1, follow=follow, wait=wait, as_json=as_json)
