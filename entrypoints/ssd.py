@@ -65,6 +65,7 @@ def build_model(job: runtime.Job, args: argparse.Namespace, data: Coco) -> torch
         job.load_weights(ssd, args.init_weights)
     elif job.is_main and not job.resuming:
         print(f"Backbone weights: {args.backbone_weights}")
+    torch.backends.cudnn.benchmark = True  # the shapes never change
     return job.wrap(ssd.to(memory_format=torch.channels_last))
 
 

@@ -19,11 +19,11 @@ def load_backbone(resnet: models.ResNet, name: str, source: str) -> None:
     """Fills `resnet`, which is the architecture `name`, from a source that WEIGHTS_HELP describes."""
     try:
         weights = _read(name, source)
-    except OSError as error:
+    except Exception as error:  # each reader has errors of its own, and few of them name the file
         raise BackboneError(
             f"The backbone's weights could not be read from {source}: {error}. Without a network, put them in an "
             f"input channel. The choices are {WEIGHTS_HELP}."
-        ) from None
+        ) from error
     # The classifier is cut off, and only some files count batches.
     wanted = {key: value for key, value in resnet.state_dict().items() if _is_needed(key)}
     given = {key: value for key, value in weights.items() if _is_needed(key)}

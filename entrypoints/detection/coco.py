@@ -61,7 +61,7 @@ def read_annotations(path: Path, *, masks: bool) -> dict[str, Any]:
 
 
 def _image(image: dict[str, Any]) -> dict[str, Any]:
-    return {key: image[key] for key in ("id", "file_name", "width", "height")}
+    return {key: kind(image[key]) for key, kind in (("id", int), ("file_name", str), ("width", int), ("height", int))}
 
 
 def _annotation(annotation: dict[str, Any], number: int, image: dict[str, Any], masks: bool) -> dict[str, Any]:
@@ -81,6 +81,8 @@ def _annotation(annotation: dict[str, Any], number: int, image: dict[str, Any], 
             outline = [polygon for polygon in outline if len(polygon) >= 6]
         elif outline["size"] != size:
             raise ValueError(f"annotation {number} has a mask of {outline['size']} on an image of {size}")
+        elif isinstance(outline["counts"], list) and sum(outline["counts"]) != size[0] * size[1]:
+            raise ValueError(f"annotation {number} has run lengths that do not add up to its image of {size}")
         kept["segmentation"] = outline
     return kept
 
@@ -102,7 +104,7 @@ class Coco(Dataset):
         self.left_out: Counter[str] = Counter()
 
         records = self._records(content, keep_empty=split == "val")
-        if not records or not content["annotations"]:
+        if not any(record["boxes"] for record in records):
             needs = "a box and a mask" if masks else "a box"
             raise CocoError(f"{self.annotation_file} has no image with a usable object. An object needs {needs}.")
         self._require_files([record["file_name"] for record in records])

@@ -119,6 +119,7 @@ def test_a_bad_image_is_named(tmp_path, spoil, message):
         (thing(1, [0, 0, 5, 5], category_id=4), "category_id 4, which is not listed"),
         ({"image_id": 1, "category_id": 3, "bbox": [0, 0, 5, 5]}, "lacks the key 'segmentation'"),
         (thing(1, [0, 0, 5, 5], segmentation={"size": [4, 4], "counts": [16]}), r"a mask of \[4, 4\]"),
+        (thing(1, [0, 0, 5, 5], segmentation={"size": [HEIGHT, WIDTH], "counts": [9, 9999]}), "do not add up"),
         (thing(1, [0, 0, 5, 5], segmentation=[]), "needs a box and a mask"),
     ],
 )

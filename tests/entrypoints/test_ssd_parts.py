@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torchvision import models
 from detection.backbones import RESNETS, BackboneError
 from detection.coco import Sample
 from detection.ssd_boxes import DefaultBoxes
-from detection.ssd_inputs import TrainingInput
+from detection.ssd_inputs import TrainingInput, choose_crop
 from detection.ssd_loss import multibox_loss
 from detection.ssd_model import SSD300
 
@@ -81,12 +82,39 @@ def test_boxes_follow_the_image_through_crops_and_flips():
     prepare, seen = TrainingInput(), set()
     for seed in range(12):
         torch.manual_seed(seed)
+        random.seed(seed)
         pixels, offsets, labels = prepare(sample)
         rows, columns = (pixels[0] > pixels[0].min() / 2 + pixels[0].max() / 2).nonzero().T.tolist()
         bright = (min(columns), min(rows), max(columns) + 1, max(rows) + 1)
         assert (decode_targets(offsets, labels)["boxes"] * 300).tolist() == [pytest.approx(bright, abs=2)]
         seen.add(bright)
     assert len(seen) > 6
+
+
+def test_a_crop_keeps_to_its_limits_and_to_the_objects_centred_in_it():
+    torch.manual_seed(0)
+    random.seed(0)
+    boxes, kept_sets = torch.tensor([[0.0, 0, 0.2, 0.2], [0.5, 0.5, 0.9, 0.9]]), set()
+    for _ in range(200):
+        crop, kept = choose_crop(boxes)
+        left, top, right, bottom = crop.tolist()
+        assert min(left, top) >= 0 and max(right, bottom) <= 1
+        assert min(right - left, bottom - top) >= max(0.3, (right - left) / 2, (bottom - top) / 2)
+        assert kept.tolist() == [left < centre < right and top < centre < bottom for centre in (0.1, 0.7)]
+        kept_sets.add(tuple(kept.tolist()))
+    assert kept_sets == {(True, True), (True, False), (False, True)}
+
+
+def test_colour_jitter_varies_a_colour_and_leaves_grey_grey():
+    random.seed(0)
+    image = Image.new("RGB", (20, 20), (90, 90, 90))
+    grey = Sample(1, image, torch.tensor([[0.0, 0, 20, 20]]), torch.tensor([1]), None)
+    red = Sample(1, Image.new("RGB", (20, 20), (180, 60, 60)), grey.boxes, grey.labels, None)
+    prepare = TrainingInput()
+    greys, reds = (torch.stack([prepare(each)[0][:, 0, 0] for _ in range(12)]).int() for each in (grey, red))
+    assert (greys.amax(1) - greys.amin(1)).max() <= 1 < greys.max() - greys.min()
+    assert (reds.argmax(1) == 0).all()
+    assert (reds[:, 1] > reds[:, 2]).any() and (reds[:, 1] < reds[:, 2]).any()
 
 
 @pytest.mark.parametrize("backbone", RESNETS)
@@ -117,3 +145,6 @@ def test_backbone_weights_load_from_a_file_or_are_refused_by_name(tmp_path):
         SSD300("resnet34", 1, str(tmp_path / "weights.pth"))
     with pytest.raises(BackboneError, match=r"absent\.pth.*input channel"):
         SSD300("resnet18", 1, str(tmp_path / "absent.pth"))
+    (tmp_path / "cut.pth").write_bytes((tmp_path / "weights.pth").read_bytes()[:999])
+    with pytest.raises(BackboneError, match=r"cut\.pth"):
+        SSD300("resnet18", 1, str(tmp_path / "cut.pth"))
