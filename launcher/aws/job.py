@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -18,8 +19,7 @@ from launcher.errors import LaunchError, NoSuchJob
 from launcher.jobs.job import Artifact, Job
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
-from launcher.plan.locations import Locations
-from launcher.runtime.layout import RECORD_CHANNEL, RECORD_FILE
+from launcher.runtime.layout import RECORD_CHANNEL
 from launcher.runtime.record import JobRecord, RecordError
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from launcher.runtime.checkpoints.catalog import StoredCheckpoint
 
 _NAME = re.compile(r"[a-zA-Z0-9-]{1,63}")
-_BUNDLE = re.compile(r"(s3://.+)/bundles/[0-9a-f]{64}/[^/]+")
 _QUICKEST_POLL, _SLOWEST_POLL = 0.5, 10.0
 
 
@@ -106,27 +105,37 @@ class SageMakerJob(Job):
         # On spot, AWS shortens the billed time and keeps the on-demand rate.
         return replace(status, cost=price and price * status.instance_count * status.billable_seconds / 3600)
 
+    def _sibling(self, name: str) -> Job:
+        return SageMakerJob(self.account, name)
+
+    def _foreign_settings(self) -> dict[str, Any]:
+        status, hyperparameters = _status(self.description), {}
+        for name, text in self.description.get("HyperParameters", {}).items():
+            if not name.startswith("sagemaker_"):
+                hyperparameters[name] = text
+                with suppress(ValueError):
+                    hyperparameters[name] = json.loads(text)
+        return {
+            "resources": {"instance_type": status.instance_type, "instance_count": status.instance_count},
+            "spot": status.spot or None,
+            "hyperparameters": hyperparameters,
+            "image": self.description.get("AlgorithmSpecification", {}).get("TrainingImage"),
+        }
+
     def _record(self) -> JobRecord | None:
         return self._stored_record
 
     @cached_property
     def _stored_record(self) -> JobRecord | None:
-        uri = self._record_uri()
+        uri = self.channel_uri(RECORD_CHANNEL)
         stored = uri and self._objects.read(uri)
         try:
             return JobRecord.from_json(stored.body) if stored else None
         except RecordError as error:
             raise LaunchError(f"{uri}: {error}") from None
 
-    def _record_uri(self) -> str | None:
-        if uri := self.channel_uri(RECORD_CHANNEL):
-            return uri if uri.endswith(RECORD_FILE) else f"{uri.rstrip('/')}/{RECORD_FILE}"
-        # A job under AWS's toolkit has no hidden channel, but its record lies under the same root as its bundle.
-        bundle = _BUNDLE.search(self.description.get("HyperParameters", {}).get("sagemaker_submit_directory", ""))
-        return Locations(bundle[1]).record(self.name) if bundle else None
-
     def _metric_regexes(self) -> dict[str, str]:
-        if self._record_uri():
+        if self.channel_uri(RECORD_CHANNEL):
             with suppress(AwsError):
                 return super()._metric_regexes()
         definitions = self.description.get("AlgorithmSpecification", {}).get("MetricDefinitions", [])

@@ -24,9 +24,6 @@ def main() -> None:
     except LaunchError as error:
         say(str(error))
         sys.exit(error.exit_code)
-    except BrokenPipeError:
-        # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         say(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         sys.exit(Exit.FAILED)

@@ -4,7 +4,22 @@ from __future__ import annotations
 
 import typer
 
-from launcher.cli import build, doctor, init, jobs, local, logs, resume, specs, submit
+from launcher.cli import (
+    build,
+    clean,
+    compare,
+    doctor,
+    init,
+    jobs,
+    local,
+    logs,
+    metrics,
+    resume,
+    specs,
+    submit,
+    sweep,
+    why,
+)
 
 app = typer.Typer(
     help="Run a PyTorch training job on this machine or on Amazon SageMaker, from one YAML file.",
@@ -31,5 +46,11 @@ app.command()(jobs.stop)
 app.command()(jobs.fetch)
 app.command()(resume.resume)
 app.command()(jobs.checkpoints)
+app.command()(why.why)
+app.command()(metrics.metrics)
+app.command()(compare.compare)
+app.command()(compare.report)
+app.command()(sweep.sweep)
 app.command()(build.build)
 app.command()(doctor.doctor)
+app.command()(clean.clean)

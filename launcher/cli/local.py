@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -63,7 +63,7 @@ def local(
 
 
 @contextmanager
-def stopping_on_signals() -> Iterator[None]:
+def stopping_on_signals(also: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Ctrl-C or SIGTERM stops the local jobs that run inside the block, and a second signal kills them."""
     from launcher.local.cluster import stop_running
 
@@ -71,6 +71,7 @@ def stopping_on_signals() -> Iterator[None]:
 
     def stop(*_: object) -> None:
         nonlocal asked
+        also()
         if not stop_running(kill=asked):
             raise KeyboardInterrupt
         # Not print, which the signal may have interrupted.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -11,7 +13,7 @@ import typer
 from launcher.cli.jobs import find
 from launcher.cli.options import JobArgument, ProfileOption, RegionOption
 from launcher.cli.terminal import say
-from launcher.errors import ServiceError, UsageError
+from launcher.errors import UsageError
 
 
 def logs(
@@ -35,7 +37,6 @@ def logs(
     host = f"algo-{host}" if host and host.isdigit() else host
     found = find(job, region, profile)
     lines = found.logs(follow=follow, tail=tail, since=start, host=host, rank=rank, grep=grep, raw=raw)
-    reattach = f"The job is not affected. Follow it again: launch logs {found.name} -f"
     try:
         first = next(lines, None)
         if first:
@@ -47,8 +48,9 @@ def logs(
                 f"{found.name} has no log lines"
                 + (" that match." if narrowed else f"; it is {render.state(found._describe())}.")
             )
-    except ServiceError as error:
-        raise ServiceError(f"{error}\n{reattach}" if follow else str(error)) from error
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _moment(text: str) -> float:

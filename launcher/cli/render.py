@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -181,3 +182,17 @@ def _plan_rows(made: Plan) -> dict[str, object]:
             else "unknown (`launch doctor SPEC` looks prices up; or set resources.hourly_price)"
         ),
     }
+
+
+def comparison(jobs: list[Status], differing: Mapping[str, list[Any]]) -> tuple[list[list[str]], list[list[str]]]:
+    """Rows with one column for each job: the settings that differ, and the results."""
+
+    def cell(value: Any) -> str:
+        return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    results = [["status", *map(state, jobs)]]
+    for name in sorted({name for job in jobs for name in job.metrics}):
+        results.append([name, *(f"{job.metrics[name]:.6g}" if name in job.metrics else "-" for job in jobs)])
+    results.append(["time", *(format_duration(job.training_seconds) if job.training_seconds else "-" for job in jobs)])
+    results.append(["cost", *(dollars(job.cost) if job.backend == "sagemaker" else "-" for job in jobs)])
+    return [[key, *map(cell, values)] for key, values in differing.items()], results

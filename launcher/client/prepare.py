@@ -41,7 +41,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, local: bool = False
 
 def _plan_problems(spec: JobSpec) -> list[Problem]:
     try:
-        _offline_plan(spec, Code("0" * 64, os.path.relpath(spec.entrypoint, spec.source or ".")))
+        offline_plan(spec, Code("0" * 64, os.path.relpath(spec.entrypoint, spec.source or ".")))
     except SpecError as error:
         return error.problems
     return []
@@ -52,7 +52,7 @@ def prepare(spec: JobSpec, *, baked: bool = False) -> Bundle:
     bundle = pack(spec)
     findings = review(spec, bundle)
     try:
-        _offline_plan(spec, bundle.code, baked=baked)
+        offline_plan(spec, bundle.code, baked=baked)
     except SpecError as error:
         findings.problems += error.problems
     if findings.problems:
@@ -68,7 +68,7 @@ def preview(spec: JobSpec, account: Account | None = None) -> tuple[Plan, Bundle
     account, region = account or Account(), None
     with suppress(NotSetUp):
         region = account._given_region or _known(spec.aws.region) or account.region
-    return _offline_plan(spec, bundle.code, region=region), bundle
+    return offline_plan(spec, bundle.code, region=region), bundle
 
 
 def validate(path: Path, overrides: Sequence[str] = ()) -> None:
@@ -91,7 +91,7 @@ def validate(path: Path, overrides: Sequence[str] = ()) -> None:
         raise SpecError(problems)
 
 
-def _offline_plan(spec: JobSpec, code: Code, *, region: str | None = None, baked: bool = False) -> Plan:
+def offline_plan(spec: JobSpec, code: Code, *, region: str | None = None, baked: bool = False) -> Plan:
     region = region or _known(spec.aws.region) or _PLACEHOLDER_REGION
     bucket = resolve_text(spec.aws.bucket or f"sagemaker-{region}-{_PLACEHOLDER_ACCOUNT}", lambda name: None)
     role = spec.aws.role or "ROLE"

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, ClassVar, Literal
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal
 
 from launcher.errors import LaunchError, ServiceError
 from launcher.jobs.artifacts import unpack
@@ -100,6 +100,10 @@ class Job(ABC):
         record = self._record()
         return record.spec.get("metrics", {}) if record else {}
 
+    def _foreign_settings(self) -> dict[str, Any]:
+        """For a job with no record, what is known of its settings, under the spec's keys."""
+        return {}
+
     def _priced(self, status: Status) -> Status:
         """Adds `cost`, which may take a look-up that polling should not repeat."""
         return status
@@ -107,6 +111,10 @@ class Job(ABC):
     @abstractmethod
     def _describe(self) -> Status:
         """What one cheap call tells; no log or checkpoint is read."""
+
+    @abstractmethod
+    def _sibling(self, name: str) -> Job:
+        """Another job in the same place, such as this one's parent."""
 
     @abstractmethod
     def _record(self) -> JobRecord | None:

@@ -67,6 +67,14 @@ class LocalJob(Job):
             phases=state.phases,
         )
 
+    def _was_cut_short(self) -> bool:
+        """Whether a stop or the death of launch ended it, and not its script or its time limit."""
+        state = self._state()
+        return state.failure_reason == _ORPHANED or state.phases[-1].name == "Stopped"
+
+    def _sibling(self, name: str) -> Job:
+        return LocalJob(name)
+
     def _record(self) -> JobRecord:
         try:
             self._known_record = self._known_record or JobRecord.from_json(self._folder.record.read_bytes())

@@ -1,0 +1,115 @@
+"""The HTML report: one page with inline SVG, no script and nothing to download."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+from launcher.cli.render import comparison
+from launcher.client.study import differences, read_history
+from launcher.jobs.curves import Point
+from launcher.jobs.job import Job
+from launcher.jobs.status import Status
+from launcher.jobs.timeline import Attempt, attempts
+from launcher.runtime.durations import format_duration
+
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#64748b")
+_PARTS = {"startup": "start-up", "training": "training", "saving": "saving", "redone": "redone work"}
+_POINTS = 600
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _RIGHT = 480, 220, 58, 10, 24, 16
+
+
+def page(jobs: Sequence[Job]) -> str:
+    statuses = [job.status() for job in jobs]
+    lines: dict[str, dict[int, list[Point]]] = {}
+    timelines = []
+    for index, (job, status) in enumerate(zip(jobs, statuses, strict=True)):
+        history = read_history(job)
+        for name, curve in history.curves.items():
+            lines.setdefault(name, {})[index] = curve.thinned(_POINTS)
+        timelines.append(attempts(status, history.events))
+    charts = "".join(_chart(name, each, statuses) for name, each in sorted(lines.items()) if any(each.values()))
+    longest = max((each[-1].end - each[0].start for each in timelines if each), default=0)
+    style = Path(__file__).with_name("report.css").read_text()
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{escape(", ".join(job.name for job in jobs))}</title><style>{style}</style></head><body>
+<h1>Training report</h1>
+<div class="wide">{_table(statuses, *comparison(statuses, differences(jobs)))}</div>
+<h2>Curves</h2><div class="charts">{charts or "<p>No metrics were logged.</p>"}</div>
+<h2>Where the time went</h2>
+{"".join(_timeline(index, statuses[index], each, longest) for index, each in enumerate(timelines))}
+</body></html>
+"""
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _name(index: int, job: Status) -> str:
+    return f'<i style="background:{_colour(index)}"></i>{escape(job.name)}'
+
+
+def _table(jobs: list[Status], settings: list[list[str]], results: list[list[str]]) -> str:
+    def body(rows: list[list[str]]) -> str:
+        cells = (f"<th>{escape(row[0])}</th>" + "".join(f"<td>{escape(cell)}</td>" for cell in row[1:]) for row in rows)
+        return "<tbody>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</tbody>"
+
+    head = "".join(f"<th>{_name(index, job)}</th>" for index, job in enumerate(jobs))
+    return f"<table><thead><tr><th></th>{head}</tr></thead>{body(settings)}{body(results)}</table>"
+
+
+def _chart(name: str, lines: dict[int, list[Point]], jobs: list[Status]) -> str:
+    steps = [point.step for points in lines.values() for point in points]
+    values = [point.value for points in lines.values() for point in points]
+    first, last, low, high = min(steps), max(steps), min(values), max(values)
+
+    def x(step: float) -> float:
+        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * ((step - first) / (last - first) if last > first else 0.5)
+
+    def y(value: float) -> float:
+        return _TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high - value) / (high - low) if high > low else 0.5)
+
+    def marks() -> Iterator[str]:
+        for value in {low + (high - low) * quarter / 4 for quarter in range(5)}:
+            yield f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{y(value):.1f}" y2="{y(value):.1f}"/>'
+            yield f'<text x="{_LEFT - 6}" y="{y(value) + 4:.1f}" text-anchor="end">{value:.3g}</text>'
+        for step, anchor in {(first + last) // 2: "middle", first: "start", last: "end"}.items():
+            yield f'<text x="{x(step):.1f}" y="{_HEIGHT - 6}" text-anchor="{anchor}">step {step:,}</text>'
+        for index, points in lines.items():
+            if points:
+                path = " ".join(f"{x(point.step):.1f},{y(point.value):.1f}" for point in points)
+                end, colour = points[-1], _colour(index)
+                yield f'<g><title>{escape(jobs[index].name)}: {end.value:.6g}</title><polyline stroke="{colour}" points="{path}"/>'
+                yield f'<circle cx="{x(end.step):.1f}" cy="{y(end.value):.1f}" r="3" fill="{colour}"/></g>'
+
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(name)}">{"".join(marks())}</svg>'
+    return f"<figure><figcaption>{escape(name)}</figcaption>{svg}</figure>"
+
+
+def _timeline(index: int, job: Status, tries: list[Attempt], longest: float) -> str:
+    heading = f"<h3>{_name(index, job)}</h3>"
+    if not tries or not longest:
+        return f"{heading}<p>It has had no billed time.</p>"
+    rows = []
+    for number, attempt in enumerate(tries, 1):
+        offset = (attempt.start - tries[0].start) / longest
+        bars = "".join(
+            f'<span class="{part}" style="width:{seconds / longest:.2%}" title="{label}: {format_duration(seconds)}"></span>'
+            for part, label in _PARTS.items()
+            if (seconds := getattr(attempt, part)) > 0
+        )
+        origin = "" if attempt.first_step is None else f", from step {attempt.first_step:,}"
+        rows.append(
+            f'<div>attempt {number}{origin}</div><div class="bar"><span style="width:{offset:.2%}"></span>{bars}</div>'
+        )
+    billed = sum(attempt.end - attempt.start for attempt in tries) or 1
+    totals = {part: sum(getattr(attempt, part) for attempt in tries) for part in _PARTS}
+    legend = "".join(
+        f'<span><i class="{part}"></i>{_PARTS[part]} {format_duration(seconds)} ({seconds / billed:.0%})</span>'
+        for part, seconds in totals.items()
+    )
+    return f'{heading}<div class="attempts">{"".join(rows)}<div></div><div class="legend">{legend}</div></div>'

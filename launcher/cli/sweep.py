@@ -1,0 +1,104 @@
+"""`launch sweep`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.local import EngineName, EngineOption, stopping_on_signals
+from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, SpecArgument
+from launcher.cli.terminal import say, show, show_json, table
+from launcher.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from launcher.client.sweep import Trial
+
+
+def sweep(
+    spec: SpecArgument,
+    grid: Annotated[list[str], typer.Option("--grid", metavar="KEY=V1,V2", help="One axis. Repeatable.")],
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, not on SageMaker.")] = False,
+    parallel: Annotated[
+        int | None, typer.Option("--parallel", metavar="N", min=1, help="Jobs at once. Default: 4, or 1 with --local.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option("--metric", metavar="NAME", help="The metric to rank by.")] = None,
+    maximize: Annotated[
+        bool | None, typer.Option("--maximize/--minimize", help="Default: a loss or an error is minimized.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the jobs and their cost.")] = False,
+    engine: EngineOption = EngineName.auto,
+    overrides: SetOption = None,
+    region: RegionOption = None,
+    profile: ProfileOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a job for each point of a grid, and rank them. Safe to run again."""
+    import threading
+
+    from launcher.aws.account import Account
+    from launcher.cli.render import dollars
+    from launcher.client import sweep as sweeping
+
+    if engine != EngineName.auto and not local:
+        raise UsageError("--engine needs --local.")
+    account = Account(region, profile)
+    trials = sweeping.plan_trials(spec, grid, overrides or (), account, local=local)
+    costs = [trial.worst_case for trial in trials]
+    total = None if None in costs else sum(filter(None, costs))
+    parallel = parallel or (1 if local else 4)
+    say(
+        f"{len(trials)} jobs, {parallel} at a time, "
+        + ("on this machine." if local else f"worst-case cost: {dollars(total)}.")
+    )
+
+    stop = threading.Event()
+    if not dry_run and local:
+        with stopping_on_signals(also=stop.set):
+            trials = sweeping.run_trials(trials, sweeping.on_this_machine(engine.value, account), parallel, stop)
+    elif not dry_run:
+        try:
+            trials = sweeping.run_trials(trials, sweeping.on_sagemaker(account), parallel, stop)
+        except KeyboardInterrupt:
+            say("\nThe jobs that have started still run: see `launch list`. The same command picks the sweep up again.")
+            raise
+    metric, trials = (metric, trials) if dry_run else sweeping.ranked(trials, metric, maximize)
+    _render(trials, metric, total, as_json)
+    if error := next((trial.error for trial in trials if trial.error), None):
+        say("The sweep was cut short. The same command picks it up again.")
+        raise error
+    codes = {trial.status.exit_code if trial.status else Exit.STOPPED for trial in trials}
+    raise typer.Exit(Exit.DONE if dry_run else Exit.FAILED if Exit.FAILED in codes else max(codes))
+
+
+def _render(trials: list[Trial], metric: str | None, worst_case: float | None, as_json: bool) -> None:
+    from launcher.cli.render import dollars
+
+    jobs = [
+        {
+            "name": trial.status.name if trial.status else trial.name,
+            "settings": trial.settings,
+            "status": trial.status and trial.status.status,
+            "metrics": trial.status.metrics if trial.status else {},
+            "cost": trial.status and trial.status.cost,
+        }
+        for trial in trials
+    ]
+    if as_json:
+        show_json({"metric": metric, "worst_case_cost": worst_case, "jobs": jobs})
+        return
+    rows: list[list[object]] = [["#", "JOB", *trials[0].settings, metric or "METRIC", "STATUS", "COST"]]
+    for place, (trial, job) in enumerate(zip(trials, jobs, strict=True), 1):
+        value = trial.status.metrics.get(metric or "") if trial.status else None
+        cost = dollars(trial.status.cost) if trial.status and trial.status.backend == "sagemaker" else None
+        rows.append(
+            [
+                place,
+                job["name"],
+                *trial.settings.values(),
+                None if value is None else f"{value:.6g}",
+                job["status"],
+                cost,
+            ]
+        )
+    show(table(rows))

@@ -1,0 +1,48 @@
+"""`launch status --watch`."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from launcher.cli.render import status_text
+from launcher.cli.terminal import say
+from launcher.client.study import latest_progress
+from launcher.errors import ServiceError
+from launcher.jobs.job import Job
+from launcher.jobs.logs import harmless
+from launcher.runtime.durations import format_duration
+
+
+def watch_job(job: Job) -> None:
+    """Redraws on a terminal; elsewhere prints each change. Returns when the job has ended."""
+    console, shown = Console(stderr=True), None
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while not (status := job.status()).has_ended:
+            progress = None
+            with suppress(ServiceError):
+                progress = latest_progress(job)
+            text = status_text(status, progress_rows(progress or {}))
+            if console.is_terminal:
+                live.update(Text(harmless(text)), refresh=True)
+            elif shown != (shown := (status.phase, status.checkpoint_step, progress)):
+                say(text + "\n")
+            time.sleep(max(1, job._poll_seconds))
+
+
+def progress_rows(progress: dict[str, Any]) -> dict[str, object]:
+    if not progress:
+        return {}
+    step, total, pace = progress["step"], progress["total"], progress.get("steps_per_second")
+    rows: dict[str, object] = {"step": f"{step:,} of {total:,} ({step / (total or 1):.0%})"}
+    if pace:
+        rows["throughput"] = f"{progress['samples_per_second']:,.1f} samples/s, {pace:.3g} steps/s"
+        rows["ETA"] = format_duration(round((total - step) / pace))
+        rows["waiting for data"] = f"{progress['data_wait']:.0%}"
+        rows["GPU use"] = "not known" if progress.get("gpu") is None else f"{progress['gpu']:.0%}"
+    return rows
