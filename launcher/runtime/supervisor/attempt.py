@@ -90,6 +90,8 @@ class Attempt:
             self._watchdog.hear(message)
         if what == "failure":
             self._learn(Failure(**message["failure"]))
+        elif what == "stall":
+            self._stalled(Failure(**message["failure"]))
         elif what == "stop":
             self._stop(f"{sender} is stopping", tell=False)
         elif what == "ended":
@@ -161,13 +163,20 @@ class Attempt:
         elif ignored := self._evidence.ignored_direct_sync(self._ranks):
             self.fail(ignored)
         elif self._watchdog and (stall := self._watchdog.check()):
-            if stall.host == self._host.name or stall.rank is None:
-                self._console.event("failure", **asdict(stall))
-            self._learn(stall)
-            # Ranks that are stuck cannot act on SIGTERM.
-            self._end_ranks(after=0, within=0)
-            if stall.rank is None:
-                self.lost.add(stall.host)
+            # A peer may see its ranks fail before it has every host's answer.
+            self._peers.tell("stall", failure=asdict(stall))
+            self._stalled(stall)
+
+    def _stalled(self, stall: Failure) -> None:
+        if any(failure.kind == "stall" for failure in self.failures):
+            return
+        if stall.host == self._host.name or stall.rank is None:
+            self._console.event("failure", **asdict(stall))
+        self._learn(stall)
+        # Ranks that are stuck cannot act on SIGTERM.
+        self._end_ranks(after=0, within=0)
+        if stall.rank is None and stall.host != self._host.name:
+            self.lost.add(stall.host)
 
     def _wind_down(self) -> None:
         now = time.monotonic()

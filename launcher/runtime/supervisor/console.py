@@ -22,6 +22,7 @@ _URL_CREDENTIALS = re.compile(r"://([^/@\s]+)@")
 
 _REDRAW_SECONDS = 10.0
 _LONGEST_LINE = 60_000  # characters: at four bytes each, still one CloudWatch event
+_TORCH_LABEL = re.compile(r"^\[rank\d+\]: ?")  # would repeat ours
 _CURSOR_UP = "\x1b[A"
 _LINE_END = re.compile(r"(\r?\n|\r(?!\Z))")
 
@@ -111,6 +112,7 @@ class Stream:
         return [text]
 
     def _emit(self, lines: list[str]) -> None:
+        lines = [_TORCH_LABEL.sub("", line) for line in lines]
         lines = [line[at : at + _LONGEST_LINE] for line in lines for at in range(0, len(line) or 1, _LONGEST_LINE)]
         self.recent.extend(lines)
         if lines and self._label is not None:

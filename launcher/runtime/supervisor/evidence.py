@@ -58,6 +58,7 @@ class Evidence:
         trusted = self._signalled("loop")
         return {
             "finished": all(rank.exit_code == 0 and (trusted or not rank.signalled_at) for rank in ranks),
+            "left_early": [rank.number for rank in ranks if rank.exit_code == 0 and not rank.signalled_at],
             "started": any(rank.pid for rank in ranks),
             "alone": all(rank.joined is False for rank in ranks),
             "model": bool(_files_in(self._host.layout.model)),

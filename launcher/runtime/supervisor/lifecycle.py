@@ -7,7 +7,7 @@ import socket
 import tempfile
 import time
 import traceback
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from launcher.runtime.layout import STOPPED_EXIT_CODE, Layout
@@ -79,7 +79,9 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     console.event("attempt", host=host.name, hosts=hosts, world_size=host.world_size, host_rank=host.index)
     for folder in (layout.model, layout.output_data, layout.output / "intermediate", layout.checkpoints):
         folder.mkdir(parents=True, exist_ok=True)
-    evidence = Evidence(host, Path(tempfile.mkdtemp(prefix="launch-host-")))
+    # A local cluster that kills a whole host deletes its tree. A container's /opt/ml may be a mount that has no pipes.
+    scratch = tempfile.mkdtemp(prefix="supervisor-", dir=layout.root if host.shares_machine else None)
+    evidence = Evidence(host, Path(scratch).absolute())
     guardian = Guardian(evidence.scratch, f"{SIGNAL_VARIABLE}={evidence.signals}")
     failure_file = FailureFile(layout)
     try:
@@ -122,6 +124,15 @@ def _conclude(host: Host, attempt: Attempt, evidence: Evidence, stop: _StopSigna
     if cause and cause.knock_on and attempt.stopped_at:
         cause = None
         host.layout.failure.unlink(missing_ok=True)
+    elif (
+        cause
+        and cause.knock_on
+        and cause.rank is not None
+        and (early := [rank for ending in endings for rank in ending["left_early"]])
+    ):
+        advice = f"Rank {min(early)} had already exited with code 0. Every rank must run the same number of steps."
+        cause = replace(cause, advice=advice)
+        FailureFile(host.layout).write(cause)
     if host.index == 0 and not cause:
         for warning in evidence.warnings(endings):
             console.warn(warning)

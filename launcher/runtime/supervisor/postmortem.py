@@ -49,8 +49,11 @@ def out_of_memory_kills() -> int:
 def examine(rank: Rank, host: Host, kills_at_start: int) -> Failure:
     """For a rank that has raised, or has exited with another code than 0."""
     rank.flush()
-    failure = _from_exception(rank, rank.exception, host) if rank.exception else _from_exit(rank, host)
-    if failure.signal == "SIGKILL" and not failure.knock_on and out_of_memory_kills() > kills_at_start:
+    # Python exits with 1 on an exception, so a shell with another code went on after it.
+    raised = rank.exception if not rank.is_shell or rank.exit_code == 1 else None
+    failure = _from_exception(rank, raised, host) if raised else _from_exit(rank, host)
+    killed = failure.signal == "SIGKILL" or "is killed by signal: Killed" in failure.message  # a loader worker
+    if killed and not failure.knock_on and out_of_memory_kills() > kills_at_start:
         advice = "The host ran out of memory. Use fewer loader workers or a larger instance."
         return replace(failure, kind="host-memory", advice=advice)
     return failure
@@ -66,7 +69,7 @@ def examine_starter(code: int, output: list[str], host: Host) -> Failure:
     ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     starter = "torchrun" if host.distributed else "the script's parent process"
     message = ": ".join([f"{starter} {ended}", *errors[-1:]])
-    return Failure(host.name, message, traceback=text, exit_code=code, knock_on=_lost_a_peer(message))
+    return Failure(host.name, message, traceback=text, exit_code=code, knock_on=lost_a_peer(message))
 
 
 def _from_exception(rank: Rank, report: dict[str, Any], host: Host) -> Failure:
@@ -87,17 +90,29 @@ def _from_exception(rank: Rank, report: dict[str, Any], host: Host) -> Failure:
         code = int(failure.message) % 256
         failure = replace(failure, type=None, message=_exit_message(rank, code), exit_code=code)
         return replace(failure, traceback=_last_output(rank), knock_on=rank.signalled_at is not None)
-    if _lost_a_peer(text):
+    if lost_a_peer(text):
         return replace(failure, knock_on=True)
     if failure.type in ("ModuleNotFoundError", "ImportError"):
         return replace(failure, kind="import")
-    if channel := re.search(r"SM_CHANNEL_([\w-]+)", f"{text}\n{failure.traceback}"):
-        variables = [f"SM_CHANNEL_{name.upper()}" for name in host.channels]
-        if channel[0] not in variables:
-            present = ", ".join(f"{name} ({variable})" for name, variable in zip(host.channels, variables, strict=True))
-            advice = f"The job has no channel {channel[1].lower()} under `inputs`. Its channels: {present or 'none'}."
-            return replace(failure, kind="data", advice=advice)
-    return _with_disk_advice(failure, text, report["path"], host)
+    return _with_channel_advice(failure, host) or _with_disk_advice(failure, text, report["path"], host)
+
+
+def _with_channel_advice(failure: Failure, host: Host) -> Failure | None:
+    channels = {f"SM_CHANNEL_{name.upper()}": name for name in host.channels}
+
+    def missing_in(text: str) -> list[str]:
+        return [variable for variable in re.findall(r"SM_CHANNEL_[\w-]+", text) if variable not in channels]
+
+    named = missing_in(failure.message)
+    suspected = []
+    if "None" in failure.message:
+        # os.environ.get() gives None, and the error comes later and elsewhere.
+        suspected = missing_in((host.layout.code / host.record.code.entrypoint).read_text(errors="replace"))
+    if not named and not suspected:
+        return None
+    present = ", ".join(f"{name} ({variable})" for variable, name in channels.items()) or "none"
+    advice = f"The script reads {(named or suspected)[0]}, which `inputs` does not give. The job's channels: {present}."
+    return replace(failure, kind="data" if named else None, advice=advice)
 
 
 def _from_exit(rank: Rank, host: Host) -> Failure:
@@ -119,13 +134,13 @@ def _from_exit(rank: Rank, host: Host) -> Failure:
         signal=name,
         exit_code=128 - code if code < 0 else code,
         # NCCL's watchdog and gloo's threads abort the process when a peer goes.
-        knock_on=ended_by_us or (name in (None, "SIGABRT") and _lost_a_peer(output)),
+        knock_on=ended_by_us or (name in (None, "SIGABRT") and lost_a_peer(output)),
         advice="" if ended_by_us else _SIGNAL_CAUSES.get(name or "", ""),
     )
     return failure if name else _with_disk_advice(failure, failure.message, None, host)
 
 
-def _lost_a_peer(text: str) -> bool:
+def lost_a_peer(text: str) -> bool:
     return bool(_COLLECTIVE_LAYER.search(text) and _LOST_PEER.search(text))
 
 

@@ -89,7 +89,7 @@ def _sample(folder: str, interval: float) -> None:
         read = frame if file.endswith(_NETWORK_READS) and frame.f_code.co_name in ("readinto", "read") else None
         if read and last_read and read is not last_read:
             now = "receiving"
-        elif place == last_place and ("/torch/distributed/" in file or _uses_cuda()):
+        elif place == last_place and _may_spin(file):
             now = "blocked"
         else:
             now = "running"
@@ -108,6 +108,9 @@ def _place(frame: FrameType | None) -> list[tuple[int, int]]:
     return place
 
 
-def _uses_cuda() -> bool:
+def _may_spin(file: str) -> bool:
+    if "/torch/distributed/" in file:
+        return True
     # NCCL calls return at once. The wait shows up in whichever later call needs a result, such as loss.item().
-    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
+    uses_cuda = getattr(sys.modules.get("torch.cuda"), "_initialized", False)
+    return uses_cuda and not file.endswith("/threading.py")

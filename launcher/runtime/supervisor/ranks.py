@@ -172,16 +172,20 @@ class Starter:
             raise SetupError(f"the entrypoint {entrypoint} is not in the bundle. Check `source` and the ignore files.")
         orders = {"argv": [entrypoint, *arguments], "sample_seconds": sample_seconds}
         (self._scratch / probe.ORDERS_FILE).write_text(json.dumps(orders))
-        with (self._scratch / "starter").open("wb") as output:
-            self.process = subprocess.Popen(
-                starter_command(host, self._scratch),
-                cwd=host.layout.code,
-                env={name: value for name, value in environment.items() if name != "LOCAL_RANK"},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        try:
+            with (self._scratch / "starter").open("wb") as output:
+                self.process = subprocess.Popen(
+                    starter_command(host, self._scratch),
+                    cwd=host.layout.code,
+                    env={name: value for name, value in environment.items() if name != "LOCAL_RANK"},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except (OSError, ValueError) as error:
+            advice = "No variable may hold a NUL, and all hyperparameters together must stay under 120 KB."
+            raise SetupError(f"cannot start {entrypoint}: {error}. {advice}") from error
         return self.process.pid
 
     def last_words(self) -> list[str]:

@@ -52,8 +52,13 @@ def _run_shell(folder: str, argv: list[str]) -> NoReturn:
     # Read here so that the file needs no execute bit, which a checkout on Windows does not have.
     with open(argv[0], "rb") as script:
         first_line = os.fsdecode(script.readline())
+    if first_line.endswith("\r\n"):
+        sys.exit(f"{argv[0]} has Windows line ends, which a shell cannot read. Save it with LF line ends.")
     interpreter = first_line[2:].strip().split(None, 1) if first_line.startswith("#!") else ["bash"]
-    os.execvp(interpreter[0], [*interpreter, *argv])
+    try:
+        os.execvp(interpreter[0], [*interpreter, *argv])
+    except OSError as error:
+        sys.exit(f"cannot run {argv[0]} with {interpreter[0]}: {error.strerror}")
 
 
 def _run_python(folder: str, argv: list[str]) -> None:

@@ -44,7 +44,7 @@ class _Meter:
         self._rank = rank
         self._printed = 0
         self._counters: dict[int, tuple[float, int, int]] = {}
-        self._window_start = time.monotonic()
+        self._window_start = self._last_look = time.monotonic()
         self._work = [0.0, 0.0, 0.0]
         self.spinning = False
 
@@ -57,9 +57,10 @@ class _Meter:
             counters = self._counters[process.pid] = (process.cpu_seconds, *processes.bytes_moved(process.pid))
             gains = [new - old for new, old in zip(counters, before.get(process.pid, (0, 0, 0)), strict=True)]
             if rank.pythons.get(process.pid) == "blocked":
-                self.spinning |= gains[0] > _CPU_SHARE
+                self.spinning |= gains[0] > 2 * _CPU_SHARE * (now - self._last_look)
                 gains[0] = 0
             self._work = [total + gain for total, gain in zip(self._work, gains, strict=True)]
+        self._last_look = now
         window = max(elapsed, _SHORTEST_WINDOW_SECONDS)
         rates = (_CPU_SHARE, _READ_BYTES_PER_SECOND, _WRITTEN_BYTES_PER_SECOND)
         worked = any(total >= rate * window for total, rate in zip(self._work, rates, strict=True))

@@ -1,0 +1,177 @@
+import base64
+import io
+import json
+import subprocess
+import sys
+import sysconfig
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from tests.support.hosts import Cluster
+
+TOKEN = "s3cr3t/t0ken"
+REPOSITORY = "arn:aws:codeartifact:us-east-1:123456789012:repository/team/python"
+
+
+def wheel(name, requires=()):
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n" + "".join(
+        f"Requires-Dist: {r}\n" for r in requires
+    )
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr(f"{name}.py", "")
+        archive.writestr(f"{name}-1.0.dist-info/METADATA", metadata)
+        archive.writestr(
+            f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr(f"{name}-1.0.dist-info/RECORD", "")
+    return data.getvalue()
+
+
+class PrivateIndex(BaseHTTPRequestHandler):
+    """CodeArtifact's two calls, a package index that wants their token, and a Secrets Manager that denies all."""
+
+    def do_POST(self):
+        if self.path.startswith("/v1/authorization-token?domain=team&domain-owner=123456789012"):
+            self.reply(200, json.dumps({"authorizationToken": TOKEN}).encode())
+        else:
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(400, b'{"__type": "AccessDeniedException", "message": "not allowed"}')
+
+    def do_GET(self):
+        name = self.path.strip("/").rpartition("/")[2]
+        if self.path.startswith("/v1/repository/endpoint"):
+            self.reply(200, json.dumps({"repositoryEndpoint": f"http://{self.headers['Host']}/pypi/python/"}).encode())
+        elif self.headers["Authorization"] != "Basic " + base64.b64encode(f"aws:{TOKEN}".encode()).decode():
+            self.reply(401, b"")
+        elif name.endswith(".whl"):
+            self.reply(200, wheel(name.partition("-")[0]))
+        else:
+            self.reply(
+                200 if name.startswith("private") else 404, f'<a href="{name}-1.0-py3-none-any.whl">x</a>'.encode()
+            )
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def index():
+    with ThreadingHTTPServer(("127.0.0.1", 0), PrivateIndex) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def secrets_manager(index):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = "http://{}:{}".format(*server.get_host_and_port())
+    client = boto3.client("secretsmanager", endpoint_url=url)
+    client.create_secret(Name="supervisor/hub", SecretString=json.dumps({"token": "hf_abcdef123"}))
+    client.create_secret(Name="supervisor/index", SecretString=f"http://aws:s3cr3t%2Ft0ken@{index}/simple/")
+    yield {"AWS_ENDPOINT_URL": url}
+    server.stop()
+
+
+@pytest.fixture
+def container(tmp_path):
+    """Options for a host that may install: its Python is a throw-away one, which borrows pip and boto3."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "python"], check=True)
+    (next((tmp_path / "python").glob("lib/*/site-packages")) / "outer.pth").write_text(sysconfig.get_path("purelib"))
+    return {"shared_machine": False, "python": tmp_path / "python/bin/python"}
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_index(monkeypatch):
+    monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
+    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1:9/")
+    for name in ("PIP_NO_INDEX", "PIP_EXTRA_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_container_installs_a_list_a_file_and_wheels_from_codeartifact(tmp_path, container, index):
+    files = {
+        "train.py": "import mine, private1, private2, private3",
+        "requirements.txt": "private2\n./dist/mine-1.0-py3-none-any.whl\n",
+        "dist/mine-1.0-py3-none-any.whl": wheel("mine", ["private3"]),
+    }
+    code = {"requirements": ["private1>=1"], "requirements_file": "requirements.txt", "wheels": [list(files)[2]]}
+    env = {"AWS_ENDPOINT_URL": f"http://{index}"}
+    job = Cluster(tmp_path, files, code=code, codeartifact=REPOSITORY, env=env, **container).run()
+    assert "s3cr3t" not in job.output
+
+
+def test_an_index_from_secrets_is_used_and_a_missing_package_is_named(tmp_path, container, secrets_manager):
+    job = Cluster(
+        tmp_path,
+        {"train.py": ""},
+        code={"requirements": ["private1", "absent"]},
+        secrets={"PIP_INDEX_URL": "supervisor/index"},
+        env=secrets_manager,
+        **container,
+    ).run(expect=1)
+    assert "No matching distribution found for absent" in job[0].failure
+    assert "Collecting private1" in job.output
+    assert "s3cr3t" not in job.output + job[0].layout.failure.read_text()
+
+
+def test_a_shared_machine_gets_wheels_aside_and_is_told_what_it_lacks(tmp_path):
+    files = {
+        "train.py": "import mine\nprint(mine.__file__)",
+        "requirements.txt": "--pre\npytest  # present\n-r more.txt\n./mine-1.0-py3-none-any.whl\n",
+        "more.txt": "absent-one==2 \\\n  --hash=sha256:00\nwindows-only; os_name == 'nt'\n-r requirements.txt\n",
+        "mine-1.0-py3-none-any.whl": wheel("mine", ["absent-two", "boto3", "optional; extra == 'all'"]),
+    }
+    code = {"requirements": ["PyYAML", "boto3<1"], "requirements_file": "requirements.txt", "wheels": [list(files)[3]]}
+    job = Cluster(tmp_path, files, code=code).run()
+    assert f"[rank 0] {job[0].layout.root}/packages/mine.py" in job.output
+    assert f": boto3<1 (found {boto3.__version__}), absent-one==2, absent-two. " in job.output
+
+
+def test_a_secret_reaches_the_script_and_nothing_else(tmp_path, secrets_manager):
+    script = """
+        import os
+        token = os.environ["HF_TOKEN"]
+        print("reversed", token[::-1], "plain", token)
+        raise PermissionError("x" * 995 + token + "y" * 5000)
+    """
+    secrets = {"HF_TOKEN": "supervisor/hub#token"}
+    job = Cluster(tmp_path, {"train.py": script}, hosts=2, secrets=secrets, env=secrets_manager).run(expect=1)
+    assert "reversed 321fedcba_fh plain ***" in job.output
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hf_ab" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("reference", "words"),
+    [
+        ("supervisor/absent", "ResourceNotFoundException"),
+        ("supervisor/hub#tokn", "has no key tokn. It has: token."),
+        ("supervisor/index#url", "is not a JSON object"),
+    ],
+)
+def test_a_secret_that_cannot_be_read_is_named(tmp_path, secrets_manager, reference, words):
+    job = Cluster(tmp_path, {"train.py": ""}, secrets={"KEY": reference}, env=secrets_manager).run(expect=1)
+    assert job[0].failure.startswith("secrets.KEY: supervisor/")
+    assert words in job[0].failure
+
+
+def test_a_denied_secret_names_the_permission(tmp_path, index):
+    env = {"AWS_ENDPOINT_URL": f"http://{index}"}
+    job = Cluster(tmp_path, {"train.py": ""}, secrets={"KEY": "locked"}, env=env).run(expect=1)
+    assert "Allow secretsmanager:GetSecretValue" in job[0].failure
+    assert job.events("failure")[0]["kind"] == "permission"

@@ -1,0 +1,115 @@
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from launcher.runtime.supervisor.stalls import Position, blame
+from tests.support.hosts import Cluster
+
+
+def test_the_rank_that_sleeps_while_its_peer_waits_is_named(tmp_path):
+    script = """
+        import time
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        print("stuck at", time.time())
+        while dist.get_rank() == 1:
+            time.sleep(0.1)
+        dist.barrier()
+    """
+    job = Cluster(tmp_path, {"train.py": script}, hosts=2, distribution="ddp", stall_seconds=10).run(expect=1)
+    stuck_at = float(job[1].output.split("stuck at ")[1].split()[0])
+    assert 10 <= time.time() - stuck_at < 20
+    for host in job.hosts:
+        assert "Rank 1 is not in a collective, while 1 rank waits at train.py:8" in host.failure
+        assert "(train.py:7, rank 1 on algo-2)" in host.failure
+    assert [(event["rank"], event["kind"]) for event in job.events("failure") if not event["knock_on"]] == [
+        (1, "stall")
+    ]
+    assert 'train.py", line 8 in <module>' in job[0].output
+    assert "in barrier" in job[0].output
+
+
+@pytest.mark.parametrize("entrypoint", ["train.py", "run.sh"])
+def test_spinning_on_a_gpu_result_is_not_progress(tmp_path, entrypoint):
+    # Like loss.item() behind a stuck NCCL call: one native call that burns a core and has released the GIL.
+    script = """
+        import hashlib, os, sys, time, types
+        sys.modules["torch.cuda"] = types.SimpleNamespace(_initialized=True)
+        if os.environ["SM_CURRENT_HOST"] == "algo-2":
+            time.sleep(999)
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+    """
+    files = {entrypoint: "python train.py\n", "train.py": script}
+    job = Cluster(tmp_path, files, hosts=2, stall_seconds=3).run(expect=1)
+    assert "(train.py:4, rank 1 on algo-2)" in job[0].failure
+
+
+WORK = {
+    "computing": "while time.time() < end: pass",
+    "computing in a child": "subprocess.run(['timeout', '8', 'sh', '-c', 'while :; do :; done'])",
+    "printing a progress bar": "while time.time() < end: print(end='.'); time.sleep(0.3)",
+    "writing": "while time.time() < end: open('part', 'ab').write(bytes(8192)); time.sleep(0.3)",
+    "downloading slowly": "stream = trickle()\n    while time.time() < end: stream.read(1)",
+}
+
+
+WORKER = """
+import os, socket, subprocess, threading, time
+
+def trickle():
+    near, far = socket.socketpair()
+    def send():
+        while far.send(b"x"):
+            time.sleep(0.3)
+    threading.Thread(target=send, daemon=True).start()
+    return near.makefile("rb")
+
+end = time.time() + 8
+if os.environ["SM_CURRENT_HOST"] == "algo-2":
+    {work}
+else:
+    time.sleep(8)
+"""
+
+
+def test_one_working_rank_keeps_the_whole_job_alive(tmp_path):
+    with ExitStack() as running:
+        jobs = [
+            running.enter_context(
+                Cluster(tmp_path / name, {"train.py": WORKER.format(work=work)}, hosts=2, stall_seconds=5)
+            )
+            for name, work in WORK.items()
+        ]
+        for job in jobs:
+            job.wait(0)
+
+
+def stall_of(*states):
+    positions = [Position("algo-1", rank, state, "train.py", line) for rank, (state, line) in enumerate(states)]
+    return blame({"algo-1": positions}, ["algo-1"], 60)
+
+
+@pytest.mark.parametrize(
+    ("states", "rank", "words"),
+    [
+        (
+            [("waiting", 5), ("waiting", 5), ("waiting", 9)],
+            2,
+            "in another collective, while 2 ranks wait at train.py:5",
+        ),
+        ([("waiting", 5), ("exited", None)], 1, "Rank 1 has exited"),
+        ([("elsewhere", 5), ("elsewhere", 9), ("elsewhere", 5)], 1, "not where the others are"),
+        ([("waiting", 5), ("waiting", 5)], 0, "All ranks stand at the same line"),
+    ],
+)
+def test_the_odd_rank_out_is_blamed(states, rank, words):
+    stall = stall_of(*states)
+    assert stall.rank == rank
+    assert words in stall.message
+
+
+def test_a_host_that_does_not_answer_is_blamed():
+    stall = blame({"algo-1": [Position("algo-1", 0, "waiting")]}, ["algo-1", "algo-2"], 60)
+    assert (stall.host, stall.rank) == ("algo-2", None)
