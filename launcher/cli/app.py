@@ -9,6 +9,7 @@ from launcher.cli import (
     clean,
     compare,
     doctor,
+    drill,
     init,
     jobs,
     local,
@@ -46,6 +47,7 @@ app.command()(jobs.stop)
 app.command()(jobs.fetch)
 app.command()(resume.resume)
 app.command()(jobs.checkpoints)
+app.command()(drill.drill)
 app.command()(why.why)
 app.command()(metrics.metrics)
 app.command()(compare.compare)

@@ -64,7 +64,7 @@ class DockerEngine:
         subprocess.run(self._reclaim_command(), capture_output=True)
 
     def _reclaim_command(self) -> list[str]:
-        mounts = [_mount(JobFolder(self._plan.name).scratch, "/scratch"), _mount(self._store, "/checkpoints")]
+        mounts = [bind_mount(JobFolder(self._plan.name).scratch, "/scratch"), bind_mount(self._store, "/checkpoints")]
         options = ["--rm", "--network=none", "--user=0", "--entrypoint=sh"]
         return ["docker", "run", *options, *mounts, self._image, "-c", _RECLAIM]
 
@@ -114,13 +114,13 @@ class DockerEngine:
             # Loader workers and NCCL need far more than Docker's 64 MB. Only what is used takes memory.
             f"--shm-size={self._memory // 2}",
             "--log-driver=none",
-            _mount(host.tree.root, DEFAULT_ROOT),
-            *(_mount(source, place, "readonly") for place, source in _outermost(self._inputs.pop(host.tree, {}))),
+            bind_mount(host.tree.root, DEFAULT_ROOT),
+            *(bind_mount(source, place, "readonly") for place, source in _outermost(self._inputs.pop(host.tree, {}))),
             *(f"--env={name}" for name in self._variables if name not in host.environment),
             *(f"--env={name}={value}" for name, value in host.environment.items()),
         ]
         if self._plan.record.settings.checkpoints.sync == "direct":
-            options.append(_mount(self._store, self._store))
+            options.append(bind_mount(self._store, self._store))
         if host.gpus:
             options += [f'--gpus="device={",".join(host.gpus)}"', "--ulimit=memlock=-1"]
         if not self._entrypoint:
@@ -160,7 +160,7 @@ def _outermost(mounts: dict[Path, Path]) -> list[tuple[Path, Path]]:
     return [(place, source) for place, source in mounts.items() if not any(up in mounts for up in place.parents)]
 
 
-def _mount(source: Path, target: Path | str, *flags: str) -> str:
+def bind_mount(source: Path, target: Path | str, *flags: str) -> str:
     """The value is a CSV row, so paths may hold commas, colons and quotes."""
     fields = ["type=bind", f"source={source}", f"target={target}", *flags]
     return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from launcher.runtime.checkpoints.manifest import step_of
 from launcher.runtime.storage import UNFINISHED_SUFFIX, Entry, FolderStore
 
 _PERIOD_SECONDS = 0.5
+_UPLOADED_SUFFIX = ".sagemaker-uploaded"
 
 
 class Mirror:
@@ -61,17 +63,24 @@ class Mirror:
                     del self._mirrored[host][key]
 
     def _upload(self, host: FolderStore, entry: Entry) -> bool:
+        """False where the file has gone since it was listed."""
         try:
             try:
-                self._store.upload(host.root / entry.key, entry.key)
+                self._copy(host.root, entry.key)
             except PermissionError:
                 self._reclaim()
-                self._store.upload(host.root / entry.key, entry.key)
+                self._copy(host.root, entry.key)
         except FileNotFoundError:
             return False
         self._mirrored[host][entry.key] = entry
         return True
 
+    def _copy(self, folder: Path, key: str) -> None:
+        self._store.upload(folder / key, key)
+        # The runtime prunes by these markers. Other scripts' folders are left as they wrote them.
+        if "/" in key and step_of(key.partition("/")[0]) is not None:
+            (folder / (key + _UPLOADED_SUFFIX)).touch()
+
 
 def _finished(store: FolderStore) -> dict[str, Entry]:
-    return {entry.key: entry for entry in store.list() if not entry.key.endswith(UNFINISHED_SUFFIX)}
+    return {entry.key: entry for entry in store.list() if not entry.key.endswith((UNFINISHED_SUFFIX, _UPLOADED_SUFFIX))}
