@@ -6,7 +6,6 @@ Command modules import what they call inside the command, so that `launch --help
 from __future__ import annotations
 
 import logging
-import os
 import sys
 
 from launcher.cli.app import app

@@ -37,9 +37,7 @@ def metrics(
     found = find(job, region, profile)
     curves = read_history(found, names or ()).curves
     if not curves:
-        say(
-            f"{found.name} has logged no metrics. Call job.log in the script, or give regexes under `metrics` in the spec."
-        )
+        say(f"{found.name} has logged no metrics. Call job.log, or give regexes under `metrics` in the spec.")
     if tensorboard and curves:
         export.write_tensorboard(curves, tensorboard / found.name)
         say(f"Wrote {tensorboard / found.name}.")

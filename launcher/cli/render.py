@@ -137,9 +137,8 @@ def plan(made: Plan, bundle: Bundle | None, as_json: bool) -> None:
     show(facts(_plan_rows(made)))
     if bundle:
         files = bundle.own_files
-        show(
-            f"\n{len(files):,} file{'s' * (len(files) != 1)}, {size(sum(file.size for file in files))}, and launch's runtime:"
-        )
+        total = size(sum(file.size for file in files))
+        show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
         largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
         show(table((f"  {file.name}", size(file.size)) for file in largest))
         if len(files) > _SHOWN_FILES:

@@ -83,7 +83,8 @@ def _chart(name: str, lines: dict[int, list[Point]], jobs: list[Status]) -> str:
             if points:
                 path = " ".join(f"{x(point.step):.1f},{y(point.value):.1f}" for point in points)
                 end, colour = points[-1], _colour(index)
-                yield f'<g><title>{escape(jobs[index].name)}: {end.value:.6g}</title><polyline stroke="{colour}" points="{path}"/>'
+                yield f"<g><title>{escape(jobs[index].name)}: {end.value:.6g}</title>"
+                yield f'<polyline stroke="{colour}" points="{path}"/>'
                 yield f'<circle cx="{x(end.step):.1f}" cy="{y(end.value):.1f}" r="3" fill="{colour}"/></g>'
 
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(name)}">{"".join(marks())}</svg>'
@@ -98,7 +99,8 @@ def _timeline(index: int, job: Status, tries: list[Attempt], longest: float) -> 
     for number, attempt in enumerate(tries, 1):
         offset = (attempt.start - tries[0].start) / longest
         bars = "".join(
-            f'<span class="{part}" style="width:{seconds / longest:.2%}" title="{label}: {format_duration(seconds)}"></span>'
+            f'<span class="{part}" style="width:{seconds / longest:.2%}" '
+            f'title="{label}: {format_duration(seconds)}"></span>'
             for part, label in _PARTS.items()
             if (seconds := getattr(attempt, part)) > 0
         )

@@ -9,74 +9,63 @@ from launcher.jobs.status import TIME_LIMITS, Status
 from launcher.plan.instances import find_instance
 from launcher.runtime.durations import format_duration
 
+_ADVICE = {
+    "none": "",
+    "script": "Mend the script. To reproduce it here with the code that ran: launch local --from-job {job}",
+    "import": "Add the package that provides {module} to `requirements`. If it is your own code, name it under "
+    "`include`.",
+    "data": "Check the files under `inputs` (this job's channels: {channels}). `launch plan` lists those that ship.",
+    "gpu-memory": "Use bfloat16, an instance type with more GPU memory{gpu_memory}, or a smaller scaling.device_batch "
+    "under the same scaling.global_batch{halved_batch}",
+    "host-memory": "Use fewer loader workers, or a resources.instance_type with more memory{host_memory}.",
+    "disk": "Keep fewer checkpoints, or raise resources.volume_gb{doubled_volume}",
+    "network": "If it was passing, `launch resume {job}` goes on. In a VPC, aws.security_groups must admit the group "
+    "itself, and the subnets need a route out.",
+    "stall": "Every rank must reach the same collectives. If that rank was only slow, raise resources.stall_timeout.",
+    "non-finite": "Clip the gradients, prefer bfloat16 to float16, or lower the learning rate{halved_lr}",
+    "capacity": "This is not your code: AWS had no {instance} free. List other choices under resources.fallback, or "
+    "try again later.",
+    "quota": "Ask for more {instance} in the Service Quotas console, or lower resources.instance_count. "
+    "`launch doctor SPEC` shows the quota.",
+    "permission": "Give the job's role (aws.role) that permission. `launch doctor SPEC` prints the policy it needs.",
+    "timeout": "Continue it with `launch resume {job}`, or with a higher {limit}{doubled_limit}",
+    "stopped": "Continue it: launch resume {job}",
+    "unknown": "Nothing recorded shows the cause. Read the end of the log: launch logs {job} --tail 200",
+}
+
 
 def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) -> str:
-    name, resume = status.name, f"launch resume {status.name}"
+    if kind == "network" and spec.get("aws", {}).get("network_isolation"):
+        return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
+    if kind == "permission" and status.backend == "local":
+        return "Check the owner of that file, or the credentials that the script uses."
+
+    def resume_with(key: str, value: object) -> str:
+        return f": launch resume {status.name} --set {key}={value}" if value else "."
+
+    def than(mebibytes: int | None) -> str:
+        return f" than {mebibytes / 1024:.0f} GiB" if mebibytes else ""
+
+    scaling, resources = spec.get("scaling", {}), spec.get("resources", {})
     instance = find_instance(status.instance_type or "") if status.backend == "sagemaker" else None
-    match kind:
-        case "none":
-            return ""
-        case "script":
-            return f"Mend the script. To reproduce it here with the code that ran: launch local --from-job {name}"
-        case "import":
-            missing = re.search(r"No module named '([^'.]+)", message)
-            module = missing[1] if missing else "the module"
-            return f"Add the package that provides {module} to `requirements`. If it is your own code, name it under `include`."
-        case "data":
-            channels = ", ".join(spec.get("inputs", {})) or "none"
-            return f"Check the files under `inputs` (this job's channels: {channels}). `launch plan` lists the files that ship."
-        case "gpu-memory":
-            memory = f" than {instance.gpu_memory_mib / 1024:.0f} GiB" if instance and instance.gpu_memory_mib else ""
-            return f"{_smaller_micro_batch(spec, resume)} Or use bfloat16, or an instance type with more GPU memory{memory}."
-        case "host-memory":
-            memory = f" than {instance.memory_mib / 1024:.0f} GiB" if instance and instance.memory_mib else ""
-            return f"Use fewer loader workers, or a resources.instance_type with more memory{memory}."
-        case "disk":
-            size = spec.get("resources", {}).get("volume_gb")
-            return f"Keep fewer checkpoints, or raise the volume: {resume} --set resources.volume_gb={2 * size if size else 'GB'}"
-        case "network" if spec.get("aws", {}).get("network_isolation"):
-            return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
-        case "network":
-            return f"If it was passing, {resume} goes on. In a VPC, aws.security_groups must admit the group itself, and the subnets need a route out."
-        case "stall":
-            return (
-                "Every rank must reach the same collectives. If that rank was only slow, raise resources.stall_timeout."
-            )
-        case "non-finite":
-            rate = spec.get("scaling", {}).get("base_lr")
-            lower = f"{resume} --set scaling.base_lr={rate / 2:g}" if rate else "set it in the spec and start again"
-            return f"Clip the gradients, prefer bfloat16 to float16, or lower the learning rate: {lower}"
-        case "capacity":
-            return f"This is not your code: AWS had no {status.instance_type} free. List other choices under resources.fallback, or try again later."
-        case "quota":
-            return f"Ask for more {status.instance_type} in the Service Quotas console, or lower resources.instance_count. `launch doctor SPEC` shows the quota."
-        case "permission" if status.backend == "local":
-            return "Check the owner of that file, or the credentials that the script uses."
-        case "permission":
-            return (
-                "Give the job's role (aws.role) that permission. `launch doctor SPEC` prints the policy that it needs."
-            )
-        case "timeout":
-            return _more_time(status, spec, resume)
-        case "stopped":
-            return f"Continue it: {resume}"
-    return f"Nothing recorded shows the cause. Read the end of the log: launch logs {name} --tail 200"
-
-
-def _smaller_micro_batch(spec: dict[str, Any], resume: str) -> str:
-    scaling = spec.get("scaling", {})
-    if scaling.get("device_batch", 0) > 1 and scaling.get("global_batch"):
-        return f"Halve the micro-batch, which keeps the global batch: {resume} --set scaling.device_batch={scaling['device_batch'] // 2}."
-    return "Set scaling.global_batch with a smaller scaling.device_batch, so that a step is several micro-batches."
-
-
-def _more_time(status: Status, spec: dict[str, Any], resume: str) -> str:
-    resources = spec.get("resources", {})
-    key = TIME_LIMITS[status.phase or ""]
-    limit = (spec.get("spot", {}).get("max_wait") if key == "spot.max_wait" else resources.get("max_run")) or 0
-    budget = " resources.max_cost also limits the time." if resources.get("max_cost") else ""
-    return (
-        f"Continue it: {resume}"
-        + (f" --set {key}={format_duration(2 * limit)}" if limit else "")
-        + (f"\n{budget.strip()}" if budget else "")
+    module = re.search(r"No module named '([^'.]+)", message)
+    limit = TIME_LIMITS.get(status.phase or "", "resources.max_run")
+    section, _, key = limit.partition(".")
+    seconds = spec.get(section, {}).get(key)
+    if limit == "resources.max_run" and resources.get("max_cost"):
+        limit, seconds = "resources.max_run and resources.max_cost", None
+    return _ADVICE.get(kind, _ADVICE["unknown"]).format(
+        job=status.name,
+        instance=status.instance_type,
+        module=module[1] if module else "the module",
+        channels=", ".join(spec.get("inputs", {})) or "none",
+        gpu_memory=than(instance.gpu_memory_mib if instance else None),
+        host_memory=than(instance.memory_mib if instance else None),
+        halved_batch=resume_with(
+            "scaling.device_batch", "global_batch" in scaling and scaling.get("device_batch", 0) // 2
+        ),
+        halved_lr=resume_with("scaling.base_lr", scaling.get("base_lr", 0) / 2),
+        doubled_volume=resume_with("resources.volume_gb", 2 * resources.get("volume_gb", 0)),
+        limit=limit,
+        doubled_limit=resume_with(limit, seconds and format_duration(2 * seconds)),
     )

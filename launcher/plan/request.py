@@ -24,6 +24,7 @@ def build_request(choice: Choice, record: JobRecord, context: Context, max_run: 
     is_local = context.locations.is_local
     output = context.locations.output if is_local else spec.aws.output_uri or context.locations.output
     checkpoints = record.settings.checkpoints
+    vpc = {"Subnets": spec.aws.subnets, "SecurityGroupIds": spec.aws.security_groups}
     request = _present(
         TrainingJobName=record.name,
         RoleArn=context.role,
@@ -36,7 +37,7 @@ def build_request(choice: Choice, record: JobRecord, context: Context, max_run: 
         StoppingCondition=_stopping(choice, max_run),
         EnableManagedSpotTraining=spec.spot is not None,
         CheckpointConfig=checkpoints.sync == "managed" and {"S3Uri": checkpoints.uri},
-        VpcConfig=_present(Subnets=spec.aws.subnets, SecurityGroupIds=spec.aws.security_groups),
+        VpcConfig=vpc if all(vpc.values()) else None,
         EnableNetworkIsolation=spec.aws.network_isolation,
         Tags=[{"Key": key, "Value": value} for key, value in spec.aws.tags.items()],
         # The profiler costs storage and time, and nobody asked for it.

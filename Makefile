@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint docs checks soak bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,sdk,dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/launch local job_specs/mnist.yaml --engine process
+
+test: setup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -ra
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the parts of docs/ that are generated from the code.
+docs: setup
+	$(BIN)/python -m scripts.generate_docs
+
+# The learning checks and drills. CHECK_DATA names the folder of real data: see docs/architecture.md.
+checks: setup
+	$(BIN)/pytest -m slow -k 'not soak' -ra -s
+
+soak: setup
+	$(BIN)/pytest -m slow -k soak -ra -s
+
+bench: setup
+	$(BIN)/python -m benchmarks
