@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from launcher.runtime.layout import STOPPED_EXIT_CODE
+from launcher.runtime.lines import rank_label
 from launcher.runtime.supervisor import postmortem, processes
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.evidence import Evidence
@@ -152,8 +153,9 @@ class Attempt:
                 return
         elif rank.signalled_at and failure.time > rank.signalled_at and not root_cause(self.failures).knock_on:
             failure = replace(failure, knock_on=True)
-        if failure.signal and failure.file:
-            self._console.say(f"rank {rank.number}: {failure.traceback[failure.traceback.rfind('Fatal Python') :]}")
+        if failure.signal and (crash := failure.traceback.find("Fatal Python error")) >= 0:
+            # faulthandler wrote this to a file, so the log lacks it.
+            self._console.write(rank_label(rank.number), self._console.mask(failure.traceback[crash:]).splitlines())
         self.fail(failure)
 
     def _check_health(self) -> None:

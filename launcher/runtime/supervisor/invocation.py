@@ -12,11 +12,13 @@ from typing import Any
 from launcher.runtime import placeholders
 from launcher.runtime.arguments import render_arguments
 from launcher.runtime.scaling import ScalingError, resolve_scaling
+from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.toolkit_variables import is_platform_parameter, toolkit_variables
 
 _SHIM = "launcher.runtime.supervisor.shim"
+_TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _IMAGE_SCRIPTS = Path("/usr/local/bin")
 
 # The instance types for which AWS's toolkit sets these variables. On later ones NCCL's plugin finds EFA by itself.
@@ -24,7 +26,7 @@ _EFA_RDMA = ("p4d.24xlarge", "p4de.24xlarge", "p5.48xlarge", "p5e.48xlarge", "tr
 _EFA = ("g4dn.8xlarge", "g4dn.12xlarge", "g5.48xlarge", "p3dn.24xlarge", *_EFA_RDMA)
 
 
-def script_inputs(host: Host) -> tuple[list[str], dict[str, str]]:
+def script_inputs(host: Host, console: Console) -> tuple[list[str], dict[str, str]]:
     """The script's arguments and its whole environment, secrets aside."""
     settings = host.settings
     values = _placeholder_values(host)
@@ -45,13 +47,19 @@ def script_inputs(host: Host) -> tuple[list[str], dict[str, str]]:
         if name in host.hyperparameters and not is_platform_parameter(name)
     }
     arguments = render_arguments(hyperparameters, settings.argument_style) + [str(fill(arg)) for arg in settings.args]
+    derived = {
+        **toolkit_variables(host, hyperparameters, arguments),
+        "MASTER_ADDR": host.master_address,
+        "MASTER_PORT": str(host.master_port),
+    }
+    reserved = {*derived, *(_TORCHRUN_VARIABLES if host.distributed else ("LOCAL_RANK",))}
+    if host.index == 0 and (overruled := sorted(reserved.intersection(settings.env_names))):
+        console.warn(f"env: {', '.join(overruled)} will not reach the script, as the cluster decides that. Remove it.")
     environment = {
         **_default_variables(host),
         **os.environ,
         **{name: str(fill(os.environ[name])) for name in settings.env_names if name in os.environ},
-        **toolkit_variables(host, hyperparameters, arguments),
-        "MASTER_ADDR": host.master_address,
-        "MASTER_PORT": str(host.master_port),
+        **derived,
     }
     prepend_path(environment, "PYTHONPATH", host.layout.code)
     if host.shares_machine:

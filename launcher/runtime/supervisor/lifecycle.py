@@ -105,7 +105,7 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
 
 
 def _prepare(host: Host, evidence: Evidence, console: Console) -> tuple[list[str], dict[str, str]]:
-    arguments, environment = script_inputs(host)
+    arguments, environment = script_inputs(host, console)
     environment[SIGNAL_VARIABLE] = str(evidence.signals)
     for variable, value in read_secrets(host.settings.secrets, host.settings.region).items():
         console.hide(value)

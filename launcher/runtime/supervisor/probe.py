@@ -46,7 +46,12 @@ def install(folder: str) -> None:
     stacks = os.open(os.path.join(folder, f"stack-{pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stacks)
     faulthandler.register(DUMP_SIGNAL, stacks)
-    atexit.register(lambda: os.getpid() == pid and report(folder, "leaving", joined=_joined_a_group()))
+
+    @atexit.register
+    def report_leaving() -> None:
+        if os.getpid() == pid:
+            report(folder, "leaving", joined=_joined_a_group())
+
     report(folder, "python")
     if interval := read_orders(os.path.dirname(folder))["sample_seconds"]:
         threading.Thread(target=_sample, args=(folder, interval), name="launch-watchdog", daemon=True).start()

@@ -80,6 +80,7 @@ def test_a_kill_is_named_with_its_likely_cause(tmp_path):
 def test_a_crash_in_native_code_has_a_line(tmp_path):
     job = failed(tmp_path / "dossier é", "import ctypes\n\nctypes.string_at(0)")
     assert job[0].failure.startswith("killed by SIGSEGV (train.py:3, rank 0 on algo-1)")
+    assert "[rank 0] Fatal Python error: Segmentation fault" in job.output
 
 
 def test_a_rank_that_raises_and_never_exits_still_ends_the_job(tmp_path):

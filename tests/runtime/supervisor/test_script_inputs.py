@@ -143,6 +143,11 @@ def test_a_placeholder_with_no_value_fails_before_the_script(tmp_path, placehold
     assert "[rank 0]" not in job.output
 
 
+def test_a_variable_that_the_cluster_decides_is_not_dropped_in_silence(tmp_path):
+    job = Cluster(tmp_path, {"train.py": ""}, env={"MASTER_PORT": "1"}, env_names=["MASTER_PORT"]).run()
+    assert "warning: env: MASTER_PORT will not reach the script" in job.output
+
+
 def test_network_variables_come_from_the_config_unless_the_user_set_them(tmp_path):
     resources = {"network_interface_name": "eth1", "current_instance_type": "ml.p4d.24xlarge"}
     env = {"NCCL_SOCKET_IFNAME": "ens5", "NCCL_PROTO": "LL"}
