@@ -15,6 +15,7 @@ from transformers import (
     AutoTokenizer,
     EvalPrediction,
     HfArgumentParser,
+    PrinterCallback,
     Trainer,
     TrainingArguments,
     logging,
@@ -102,6 +103,8 @@ def main() -> None:
         compute_metrics=accuracy,
         callbacks=[checkpoints],
     )
+    if not args.should_log:
+        trainer.remove_callback(PrinterCallback)  # it prints on every host, whatever log_on_each_node says
     check_parallelism(trainer)
     trainer.train(resume_from_checkpoint=checkpoints.newest_whole() or args.resume_from_checkpoint or None)
     if validation_rows:
