@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 OnLine = Callable[[LogLine], None]
 
-_PACKED_KEYS = ("entrypoint", "source", "include", "requirements")
+_PACKED_KEYS = ("entrypoint", "source", "include", "requirements", "supervisor")
 
 
 def run_local(

@@ -19,7 +19,7 @@ from launcher.local.hardware import visible_gpus
 from launcher.local.process_engine import ProcessEngine, check_toolkit_is_installed
 from launcher.packaging.bake import CLOUD_PLATFORM
 from launcher.packaging.docker import engine_info, inspect_image
-from launcher.packaging.image import build_image, ensure_pulled, named_base
+from launcher.packaging.image import build_image, ensure_pulled, leaves_base_open, named_base
 from launcher.plan.images import base_image
 from launcher.plan.model import Plan
 from launcher.spec.model import JobSpec
@@ -85,10 +85,17 @@ def provide_image(
         image = ran_in or own_image or base_image(spec, account.region)
         ensure_pulled(image, before_pull, platform)
     else:
-        image = build_image(spec, gpu=gpu, before_pull=before_pull, platform=platform)
-        if not own_image:
-            made_of = named_base(spec) or f"PyTorch {spec.image.pytorch} for this machine"
-            logger.info("The image is %s, not the one that SageMaker runs. --exact-image runs that one.", made_of)
+        build = partial(build_image, gpu=gpu, before_pull=before_pull, platform=platform)
+        on_aws_image = not own_image or (leaves_base_open(spec) and not spec.image.base)
+        if not on_aws_image:
+            image = build(spec)
+        elif choice.exact_image:
+            image = build(spec, default_base=base_image(spec, account.region))
+        else:
+            plain = spec.model_copy(update={"image": spec.image.model_copy(update={"dockerfile": None})})
+            made_of = named_base(plain) or f"PyTorch {spec.image.pytorch} for this machine"
+            logger.info("The image is made from %s. --exact-image runs the one that SageMaker runs.", made_of)
+            image = build(spec, default_base=build(plain)) if spec.image.dockerfile else build(plain)
     if under_toolkit:
         _check_image_trains(image)
     return image

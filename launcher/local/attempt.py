@@ -102,7 +102,8 @@ class Attempt:
             if event["event"] == "failure" and not event.get("knock_on"):
                 watched.faults.append(event)
         if not data:
-            watched.exit_code = self._started.processes[watched.host.name].wait()
+            code = self._started.processes[watched.host.name].wait()
+            watched.exit_code = 128 - code if code < 0 else code
             if watched.exit_code and not self._killed:
                 self._failed.append(watched)
         return bool(data)
@@ -139,7 +140,7 @@ class Attempt:
     def outcome(self) -> Outcome:
         if self._ending:
             return Outcome(self._ending)
-        if not any(each.exit_code for each in self._watched.values()):
+        if not (self._killed or self._failed):
             return Outcome("Completed")
         if not self._real_failure():
             return Outcome("Interrupted")

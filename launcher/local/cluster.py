@@ -158,9 +158,13 @@ class Cluster:
 
         def record(host: str, texts: list[bytes]) -> list[LogLine]:
             lines = log.write(host, texts)
-            if self._on_line:
+            try:
                 for line in lines:
-                    self._on_line(line)
+                    if self._on_line:
+                        self._on_line(line)
+            except BrokenPipeError:
+                # The reader, such as `head`, has gone. The job still gets to save.
+                self._on_line, self.stop = None, self.stop or Order("Stopped")
             return lines
 
         self._enter("Training")

@@ -13,25 +13,20 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _WATCH_SECONDS = 0.5
 
 
 def main(command: list[str]) -> int:
     # Linux hands us the orphans of our descendants. Elsewhere they must be seen before their parents end.
-    adopts = sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    adopts = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
-    first = os.posix_spawnp(
-        command[0],
-        command,
-        os.environ,
-        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
-        setsigdef=[signal.SIGPIPE],
-    )
+    first = _start(command)
     seen: set[Any] = set()
     ended: dict[int, int] = {}
     while first not in ended:
@@ -50,6 +45,20 @@ def main(command: list[str]) -> int:
         _reap()
     code = ended.get(first, -signal.SIGKILL)
     return 128 - code if code < 0 else code
+
+
+def _prctl(option: int, value: int) -> bool:
+    return sys.platform == "linux" and ctypes.CDLL(None).prctl(option, value, 0, 0, 0) == 0
+
+
+def _start(command: list[str]) -> int:
+    child = os.fork()
+    if not child:
+        # Whoever kills the keeper means the host.
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.execv(command[0], command)
+    return child
 
 
 def _reap() -> dict[int, int]:

@@ -43,6 +43,13 @@ def named_base(spec: JobSpec) -> str | None:
     return spec.image.base or (None if spec.image.dockerfile else os.environ.get(BASE_VARIABLE)) or None
 
 
+def leaves_base_open(spec: JobSpec) -> bool:
+    """Whether the user's Dockerfile starts with a bare `ARG BASE_IMAGE`, which asks launch for a base."""
+    text = Path(spec.image.dockerfile).read_text(encoding="utf-8", errors="replace") if spec.image.dockerfile else ""
+    head = re.split(r"(?im)^\s*FROM\s", text)[0]
+    return bool(re.search(r"(?im)^\s*ARG\s+BASE_IMAGE\s*$", head))
+
+
 def build_image(
     spec: JobSpec,
     *,
@@ -61,7 +68,7 @@ def build_image(
     dockerfile = Path(spec.image.dockerfile or DOCKERFILE)
     text = dockerfile.read_text(encoding="utf-8", errors="replace")
     takes_base = bool(re.search(r"^\s*ARG\s+BASE_IMAGE\b", text, re.IGNORECASE | re.MULTILINE))
-    lacks_base = bool(re.search(r"^\s*ARG\s+BASE_IMAGE\s*$", text.split("FROM ")[0], re.IGNORECASE | re.MULTILINE))
+    lacks_base = leaves_base_open(spec)
     if spec.image.base and not takes_base:
         raise SpecError(
             [spec.problem("image.base", f"{dockerfile.name} must take it: `ARG BASE_IMAGE`, `FROM $BASE_IMAGE`.")]
@@ -119,7 +126,7 @@ def tag_for(*ingredients: object) -> str:
 
 
 def stale_images() -> list[BuiltImage]:
-    """The images that launch built and that no container uses, newest first. None where no engine answers."""
+    """The images that launch built and that no container uses, newest first; none where no engine answers."""
     try:
         engine_info()
     except ServiceError:
