@@ -59,7 +59,8 @@ def train(job: runtime.Job, args: argparse.Namespace, dataset: Images, validatio
             with job.autocast():
                 loss = classification_loss(model(images), targets, bce=args.bce, smoothing=args.label_smoothing)
             step.backward(loss)
-            skipped.add(stand_ins[: step.samples])
+            if args.bad_images == "skip":
+                skipped.add(stand_ins[: step.samples])
         step.update(optimizer, clip=args.clip)
 
         if (step.index + 1) % args.log_every == 0 or step.ends_epoch:

@@ -58,23 +58,27 @@ class SkipCount:
     """Skipped training images, over all ranks. It goes in the loop's `state`, so that an epoch's count is whole."""
 
     def __init__(self, job: runtime.Job) -> None:
-        self._job = job
-        self._mine = torch.zeros((), dtype=torch.long, device=job.device)
+        self._has_peers = job.world_size > 1
+        self._count = torch.zeros((), dtype=torch.long, device=job.device)
 
     def add(self, stand_ins: torch.Tensor) -> None:
-        self._mine += stand_ins.sum()
+        """Every rank must call. A checkpoint holds rank 0's state alone, so the sum cannot wait for the epoch's end."""
+        count = stand_ins.sum()
+        if self._has_peers:
+            torch.distributed.all_reduce(count)
+        self._count += count
 
-    def take(self) -> float:
-        """The count since the last call. Every rank must call."""
-        count = self.state_dict()["count"]
-        self._mine.zero_()
+    def take(self) -> int:
+        """The count since the last call."""
+        count = int(self._count)
+        self._count.zero_()
         return count
 
-    def state_dict(self) -> dict[str, float]:
-        return self._job.sum(count=self._mine)
+    def state_dict(self) -> dict[str, int]:
+        return {"count": int(self._count)}
 
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        self._mine.fill_(state["count"] if self._job.is_main else 0)
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._count.fill_(state["count"])
 
 
 def training_set(root: Path | None, args: argparse.Namespace) -> Images:

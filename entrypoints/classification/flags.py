@@ -88,7 +88,7 @@ def idle_flags(args: argparse.Namespace) -> list[str]:
         "fresh_head": args.pretrained or args.weights or args.ghn3,
     }
     default = build_parser().get_default
-    idle = [name for name, acting in acts.items() if not acting and getattr(args, name) != default(name)]
+    idle = [name for name, acting in acts.items() if not acting and getattr(args, name) not in (default(name), [])]
     return [f"--{name.replace('_', '-')}" for name in idle]
 
 
