@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from tests.support.docker import require_engine
 from tests.support.offline import sitecustomize as offline
-from tests.support.standin.fixtures import module_standin, standin, standin_server  # noqa: F401
+from tests.support.standin.fixtures import inert, module_standin, standin, standin_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

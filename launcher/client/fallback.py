@@ -18,6 +18,7 @@ from launcher.jobs.status import Phase, Status
 from launcher.plan.choices import choices
 from launcher.plan.names import job_name
 from launcher.runtime.durations import format_duration
+from launcher.runtime.layout import RECORD_CHANNEL
 from launcher.runtime.record import JobRecord
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
@@ -94,7 +95,7 @@ def _waiting_since(phases: list[Phase]) -> float | None:
 
 
 def _note_uri(job: SageMakerJob) -> str:
-    return f"{str(job._record_uri()).rpartition('/')[0]}/fallback.json"
+    return f"{str(job.channel_uri(RECORD_CHANNEL)).rpartition('/')[0]}/fallback.json"
 
 
 def _lacked_capacity(job: SageMakerJob, status: Status) -> bool:

@@ -56,6 +56,9 @@ class Draft:
         types = {cluster.instance_type for cluster in clusters(spec)}
         # Only a budget is worth the wait for the price list.
         prices = hourly_prices(account, types) if spec.resources.max_cost else cached_prices(account.region, types)
+        if spec.resources.max_cost and not (prices or spec.resources.hourly_price):
+            # The price look-up hides its failures. Missing credentials must not read as a fault of the spec.
+            account.client("sts").get_caller_identity()
         uris = {channel: each.uri for channel, each in inputs.items()}
         context = Context(name, locations, account.region, role, input_uris=uris, hourly_prices=prices)
         return cls(account, spec, code, context, list(inputs.values()))
@@ -121,8 +124,8 @@ def submit(
     plan = draft.plan()
     if idempotency_key is not None and (job := _submitted_before(draft, plan)):
         return job
-    announce(plan)
     claim = draft.check(plan)
+    announce(plan)
     upload_bundle(draft.objects, bundle, plan.record.bundle_uri, on_upload)
     if draft.context.baked:
         from launcher.client.build import push_image

@@ -23,3 +23,14 @@ def standin(standin_server):
 def module_standin(standin_server):
     with standin_server.in_use():
         yield standin_server
+
+
+@pytest.fixture
+def inert(standin, monkeypatch):
+    """The stand-in with jobs that run nothing, and with botocore's back-off in this process cut to a hundredth."""
+    from botocore.retries.standard import ExponentialBackoff
+
+    delay = ExponentialBackoff.delay_amount
+    monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda self, context: delay(self, context) / 100)
+    standin.training.run_jobs = False
+    return standin

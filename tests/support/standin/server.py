@@ -14,7 +14,7 @@ uploaded (cluster.py). Start it by hand with `python -m tests.support.standin`, 
 The fixtures set AWS_ENDPOINT_URL, LAUNCH_ROLE (`standin.role`) and LAUNCH_BUCKET (`standin.bucket`, new and empty).
 Afterwards they kill the jobs and drop the faults. `standin.client("s3")` is a boto3 client that no fault touches.
 
-    standin.training.run_jobs = False                # jobs start no process, and are Training until stopped or ended
+    standin.training.run_jobs = False                # as in the fixture `inert`: no process, Training until ended
     standin.training.no_capacity(spot=True, instance_count=2)
     standin.throttle("sagemaker:CreateTrainingJob", times=2)
     standin.lose_reply("sagemaker:CreateTrainingJob")
