@@ -49,10 +49,10 @@ class Store(Protocol):
         """Safe to repeat."""
 
 
-def open_store(uri: str, client: Any = None) -> Store:
+def open_store(uri: str, client: Any = None, *, kms_key: str | None = None) -> Store:
     """`uri` is s3://BUCKET/PREFIX, or what `Path.as_uri` gives. `client` is a boto3 S3 client."""
     if uri.startswith("s3://"):
-        return S3Store(uri, client or s3_client())
+        return S3Store(uri, client or s3_client(), kms_key)
     if uri.startswith("file://"):
         return FolderStore(Path(unquote(uri.removeprefix("file://"))))
     raise ValueError(f"{uri} is neither an s3:// nor a file:// location.")
@@ -120,10 +120,11 @@ class FolderStore:
 
 
 class S3Store:
-    def __init__(self, uri: str, client: Any) -> None:
+    def __init__(self, uri: str, client: Any, kms_key: str | None) -> None:
         self.uri = uri.rstrip("/") + "/"
         self._bucket, _, self._prefix = self.uri.removeprefix("s3://").partition("/")
         self._client = client
+        self._encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
 
     def list(self) -> list[Entry]:
         with self._asking("list", ""):
@@ -140,11 +141,17 @@ class S3Store:
 
     def write(self, key: str, data: bytes) -> None:
         with self._asking("write", key):
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **self._encryption)
 
     def upload(self, path: Path, key: str) -> None:
         with self._asking("write", key):
-            self._client.upload_file(str(path), self._bucket, self._prefix + key, Config=_in_parallel_parts())
+            self._client.upload_file(
+                str(path),
+                self._bucket,
+                self._prefix + key,
+                ExtraArgs=dict(self._encryption),
+                Config=_in_parallel_parts(),
+            )
 
     def download(self, key: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -139,6 +139,7 @@ class Run:
         self.scaling = scaling or {"global_batch": 12, "device_batch": 2, "base_lr": 0.05}
         steps, seconds = (every, None) if isinstance(every, int) else (None, every)
         self.checkpoints = CheckpointSettings(uri or self.bucket.as_uri() + "/", sync, steps, seconds, keep)
+        self.spec = {}
         self._count = 0
 
     def start(self, world=1, *, hosts=1, job="job", run="run", scaling=None, env=None, drill=None, **options):
@@ -150,7 +151,7 @@ class Run:
             [json.dumps(self.options | options)],
             world=world,
             hosts=hosts,
-            record=JobRecord(job, run, Code("", self.script.name), settings),
+            record=JobRecord(job, run, Code("", self.script.name), settings, self.spec),
             env={**({"LAUNCH_DRILL": drill} if drill else {}), **(env or {})},
             prepare=self._download,
         )

@@ -45,7 +45,7 @@ def find_place(layout: Layout, record: JobRecord | None) -> Place | None:
     settings, remote = record.settings.checkpoints, None
     if settings.sync == "direct" and settings.uri:
         client = s3_client(record.settings.region) if settings.uri.startswith("s3://") else None
-        remote = open_store(settings.uri, client)
+        remote = open_store(settings.uri, client, kms_key=record.spec.get("aws", {}).get("kms_key"))
     folder = folder or layout.checkpoints
     return Place(folder, remote, remote is None, settings, record.run, record.settings.volume_gb)
 

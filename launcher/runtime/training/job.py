@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -158,7 +160,9 @@ class Job:
             course=course,
             grouped=group_by is not None,
         )
-        return self._loop.run(dataset, collate, workers)
+        running = self._loop.run(dataset, collate, workers)
+        atexit.register(_close, weakref.ref(running))
+        return running
 
     def stop(self) -> None:
         """Ends the loop for good, on all ranks at one step, and goes on to the code after it. Any rank may call."""
@@ -243,6 +247,12 @@ class Job:
             self._say("No checkpoints: job.loop was given no `state`.")
         elif not self._history:
             self._say(f"No checkpoints: set {FOLDER_VARIABLE} to keep them.")
+
+
+def _close(loop: weakref.ref[Any]) -> None:
+    """A loop that the script left but still holds must finish its save while threads and peers are alive."""
+    if running := loop():
+        running.close()
 
 
 def _made(folder: str) -> Path:

@@ -87,19 +87,17 @@ class Loop:
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
             bench = Workbench(self.seed, self.peers, self.feed, progress.timing(batches), self.replicas, self.scaler)
-            for planned in islice(order.steps(start), end - start.step):
-                self._set_learning_rates(planned.start)
-                step, self.step = Step(planned, bench), planned.end.step
-                try:
+            try:
+                for planned in islice(order.steps(start), end - start.step):
+                    self._set_learning_rates(planned.start)
+                    step, self.step = Step(planned, bench), planned.end.step
                     yield step
-                except GeneratorExit:
-                    # The script broke out or raised, and maybe on this rank alone: finish, but start nothing.
-                    if self._saver:
-                        self._saver.wait()
-                    raise
-                decision = self._conclude(step, planned, progress, last=self.step == end)
-                if decision & (Wish.STOP | Wish.LEAVE):
-                    break
+                    if self._conclude(step, planned, progress, last=self.step == end) & (Wish.STOP | Wish.LEAVE):
+                        break
+            finally:
+                # After a break or an error, maybe on this rank alone, the save in progress is good: let it finish.
+                if self._saver:
+                    self._saver.wait()
             progress.tell()
             if self._saver:
                 self._saver.flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from launcher.runtime.storage import replacing
 def replicate(
     model: nn.Module, device: torch.device, bucket_mb: float | None, reduce_dtype: torch.dtype | None
 ) -> DistributedDataParallel:
+    _use_up_warning(device)
     replica = DistributedDataParallel(
         model,
         device_ids=[device] if device.type == "cuda" else None,
@@ -31,6 +33,17 @@ def replicate(
     if reduce_dtype not in (None, torch.float32):
         replica.register_comm_hook(reduce_dtype, _reduce_as)
     return replica
+
+
+def _use_up_warning(device: torch.device) -> None:
+    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do."""
+    stand_in = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as stderr, torch.enable_grad():
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            stand_in(torch.ones(1, device=device)).backward()
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _reduce_as(dtype: Any, bucket: Any) -> Any:
@@ -91,7 +104,7 @@ def evaluation(model: nn.Module) -> Iterator[Any]:
                 dist.broadcast(first, 0)
                 buffer.copy_(first)
         for unit in (module for module in modes if hasattr(module, "unshard")):
-            afterwards.enter_context(_unsharded(unit))
+            afterwards.enter_context(_unsharded(unit, is_root=unit is net))
         try:
             yield net.eval()
         finally:
@@ -101,14 +114,15 @@ def evaluation(model: nn.Module) -> Iterator[Any]:
 
 
 @contextmanager
-def _unsharded(unit: Any) -> Iterator[None]:
+def _unsharded(unit: Any, *, is_root: bool) -> Iterator[None]:
     unit.set_reshard_after_forward(False, recurse=False)
     unit.unshard()
     try:
         yield
     finally:
         unit.reshard()
-        unit.set_reshard_after_forward(True, recurse=False)
+        # FSDP's own default: the root stays whole from the forward pass to the backward.
+        unit.set_reshard_after_forward(not is_root, recurse=False)
 
 
 def whole_weights(model: nn.Module, *, wanted: bool) -> dict[str, Any]:

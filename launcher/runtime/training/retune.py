@@ -17,13 +17,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from launcher.runtime.checkpoints.manifest import CheckpointError
 
 
-def setup_of(holder: Any) -> Any:
-    """Call it before the first step. None for anything but an optimizer or a scheduler."""
+def setup_of(holder: Any) -> dict[str, Any]:
+    """Call it before the first step. Only optimizers and schedulers have one."""
     if isinstance(holder, Optimizer):
         # A scheduler has already changed `lr`, and kept the script's own in `initial_lr`.
         groups = [{**group, "lr": group.get("initial_lr", group["lr"])} for group in holder.param_groups]
-        return _plain({"param_groups": groups})
-    return _plain(holder.state_dict()) if isinstance(holder, LRScheduler) else None
+        settings = {"param_groups": groups}
+    elif isinstance(holder, LRScheduler):
+        settings = holder.state_dict()
+    else:
+        return {"class": None, "settings": None}
+    return {"class": type(holder).__name__, "settings": _plain(settings)}
 
 
 def _plain(value: Any) -> Any:

@@ -80,8 +80,7 @@ class Saver:
         self.check()
 
     def flush(self) -> None:
-        """Returns once the last checkpoint is stored."""
-        self.wait()
+        """After `wait`: returns once the last checkpoint is stored."""
         self._keeper.flush()
 
     def await_agent(self) -> None:

@@ -75,7 +75,11 @@ class State:
         for name, holder in (self._all(nn.Module) | self._holders).items():
             # These two move tensors to the device themselves, so it never holds two copies.
             state = checkpoint.load(name, None if isinstance(holder, nn.Module | Optimizer) else device)
-            state = retune(state, setup[name], self._setup[name], name, self._say)
+            then, now = setup[name], self._setup[name]
+            if then["class"] != now["class"]:
+                theirs, ours = then["class"] or "of another kind", type(holder).__name__
+                raise checkpoint.mismatch(f"its {name} is {theirs}, and this job's is {ours}")
+            state = retune(state, then["settings"], now["settings"], name, self._say)
             try:
                 holder.load_state_dict(state)
             except (RuntimeError, ValueError, KeyError) as error:
