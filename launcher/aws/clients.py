@@ -8,12 +8,12 @@ import botocore.exceptions
 import botocore.session
 from botocore.config import Config
 
-from launcher.aws.errors import NoAccess, translated
+from launcher.aws.errors import EXPIRED, NoAccess, translated
 
 # About a minute of backing off, which outlasts a burst of throttling or a laptop's change of network.
 _ATTEMPTS = 10
-_ATTEMPTS_BEFORE_ANY_ANSWER = 2
-CONNECTIONS = 32
+_HOPELESS_ATTEMPTS = 2
+_CONNECTIONS = 32
 
 
 class _Translating:
@@ -33,7 +33,6 @@ class Clients:
         self._answered: set[str] = set()
         self._session = botocore.session.Session(profile=profile)
         self._session.register("creating-client-class", lambda base_classes, **_: base_classes.insert(0, _Translating))
-        self._session.register("needs-retry", self._give_up_on_a_dead_endpoint)
 
     def default_region(self) -> str | None:
         with translated("reading the AWS settings"):
@@ -45,20 +44,26 @@ class Clients:
             config = Config(
                 retries={"mode": "standard", "total_max_attempts": attempts},
                 connect_timeout=5,
-                max_pool_connections=CONNECTIONS,
+                max_pool_connections=_CONNECTIONS,
             )
             try:
-                return self._session.create_client(service, region_name=region, config=config)
+                client = self._session.create_client(service, region_name=region, config=config)
             except botocore.exceptions.BotoCoreError:
                 raise
             except ValueError as error:
                 raise NoAccess(f"{error}. Check AWS_ENDPOINT_URL and the region.") from error
+        event = f"needs-retry.{client.meta.service_model.service_id.hyphenize()}"
+        client.meta.events.register_first(event, self._give_up_early)
+        return client
 
-    def _give_up_on_a_dead_endpoint(
-        self, endpoint: Any, attempts: int, caught_exception: Exception | None, **_: Any
-    ) -> None:
-        """Patience is for an endpoint that has answered before; a wrong one is reported at once."""
-        if caught_exception is None:
+    def _give_up_early(
+        self, endpoint: Any, attempts: int, response: Any, caught_exception: Exception | None, **_: Any
+    ) -> bool | None:
+        """Patience is for an endpoint that has answered before, with valid credentials. False ends the retries."""
+        if caught_exception:
+            hopeless = endpoint.host not in self._answered
+        else:
             self._answered.add(endpoint.host)
-        elif endpoint.host not in self._answered and attempts >= _ATTEMPTS_BEFORE_ANY_ANSWER:
-            raise caught_exception
+            # botocore retries these too. Credentials that can renew themselves have done so by the second attempt.
+            hopeless = response[1].get("Error", {}).get("Code") in EXPIRED
+        return False if hopeless and attempts >= _HOPELESS_ATTEMPTS else None

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from launcher.errors import ServiceError
 
-_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _REJECTED = {
     "InvalidAccessKeyId",
     "InvalidClientTokenId",
@@ -85,7 +85,7 @@ def translated(action: str, region: str | None = None, parameters: Mapping[str, 
 def _refusal(error: Mapping[str, Any], action: str, region: str | None, parameters: Mapping[str, Any]) -> ServiceError:
     code = str(error.get("Code") or "")
     reason = str(error.get("Message") or "").rstrip(". ")
-    if code in _EXPIRED:
+    if code in EXPIRED:
         return NoAccess(f"the AWS credentials have expired. {_SIGN_IN}")
     if code in _REJECTED:
         return NoAccess(f"AWS rejected the credentials ({code}): {reason}. {_SIGN_IN}")

@@ -85,3 +85,10 @@ def test_settings_come_from_a_secret_and_its_errors_never_show_the_value(inert):
     with pytest.raises(AwsError, match="no secret absent in us-east-1"):
         account.secret("absent")
     assert len(inert.made("secretsmanager:*")) == 2
+
+
+def test_expired_credentials_get_one_chance_to_renew_themselves(inert):
+    inert.expire()
+    with pytest.raises(NoAccess, match="have expired"):
+        Account().client("sagemaker").list_training_jobs()
+    assert len(inert.calls) <= 2
