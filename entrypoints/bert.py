@@ -102,14 +102,15 @@ def open_shards(args: argparse.Namespace, folder: Path, config: Any) -> tuple[Sh
             "Make shards from text with bert_shards.py."
         )
     chosen = min(len(held_out), args.eval_samples)
-    return training, Subset(held_out, [number * len(held_out) // chosen for number in range(chosen)])
+    rows = [number * len(held_out) // chosen for number in range(chosen)]
+    return training, Subset(held_out, rows)  # type: ignore[arg-type]
 
 
-def evaluate(job: runtime.Job, model: torch.nn.Module, rows: Subset, workers: int) -> dict[str, float]:
+def evaluate(job: runtime.Job, model: torch.nn.Module, rows: Subset, batch_size: int, workers: int) -> dict[str, float]:
     """Scores over all ranks, in which every masked token counts once."""
     totals: Any = dict.fromkeys(["loss", "words", "right_words", "pairs", "right_pairs"], 0)
     with job.evaluating(model) as net:
-        for batch in job.shard(rows, batch_size=job.scaling.device_batch, workers=workers, collate=collate):
+        for batch in job.shard(rows, batch_size=batch_size, workers=workers, collate=collate):
             with job.autocast():
                 words, pairs = net(batch)
             totals["loss"] += F.cross_entropy(words.float(), batch["masked_ids"], reduction="sum")
@@ -154,8 +155,9 @@ def pretrain(job: runtime.Job, args: argparse.Namespace, folder: Path) -> None:
         reduce_dtype=None if args.reduce_dtype == "float32" else getattr(torch, args.reduce_dtype),
         shard=[BertLayer] if args.fsdp else None,
     )
+    scaling: Any = job.scaling  # RECIPE leaves none of its values open
     # LAMB clips the gradients' global norm at 1 by itself.
-    optimizer = build_optimizer("lamb", model, lr=job.scaling.lr, weight_decay=args.weight_decay)
+    optimizer = build_optimizer("lamb", model, lr=scaling.lr, weight_decay=args.weight_decay)
     schedule = runtime.Schedule(optimizer, lambda index: lr_factor(index, args.steps, args.warmup_share))
     progress = Progress()
 
@@ -179,13 +181,13 @@ def pretrain(job: runtime.Job, args: argparse.Namespace, folder: Path) -> None:
         if progress.steps % args.log_every == 0:
             job.log(loss=step.loss, lr=optimizer.param_groups[0]["lr"])
         if held_out_rows and args.eval_every and progress.steps % args.eval_every == 0 and progress.steps < args.steps:
-            job.log(**evaluate(job, model, held_out, args.workers))
+            job.log(**evaluate(job, model, held_out, scaling.device_batch, args.workers))
     seconds = time.monotonic() - started
 
     summary = {"version": 1, **asdict(progress), "total_steps": args.steps, "seconds": seconds}
-    summary["sequences_per_second"] = steps_run * job.scaling.global_batch / seconds
+    summary["sequences_per_second"] = steps_run * scaling.global_batch / seconds
     if held_out_rows:
-        scores = evaluate(job, model, held_out, args.workers)
+        scores = evaluate(job, model, held_out, scaling.device_batch, args.workers)
         job.log(**scores)
         summary |= scores
     job.save_model(model)

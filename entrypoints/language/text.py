@@ -57,8 +57,8 @@ def learn_tokenizer(documents: Iterable[Sequence[str]], size: int, *, cased: boo
 
 
 def special_tokens(tokenizer: BertWordPieceTokenizer) -> SpecialTokens:
-    ids = {name: tokenizer.token_to_id(name) for name in ("[CLS]", "[SEP]", "[MASK]", "[UNK]")}
-    if missing := [name for name, number in ids.items() if number is None]:
+    ids = tokenizer.get_vocab()
+    if missing := [name for name in ("[CLS]", "[SEP]", "[MASK]", "[UNK]") if name not in ids]:
         raise TextError(f"The vocabulary lacks {' and '.join(missing)}. Use one that was made for BERT.")
     return SpecialTokens(ids["[CLS]"], ids["[SEP]"], ids["[MASK]"])
 
