@@ -83,7 +83,7 @@ def network() -> nn.Module:
         nn.ReLU(),
         nn.Dropout(0.5),
         nn.Linear(128, 10),
-    ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    ).to(memory_format=torch.channels_last)
 
 
 def evaluate(job: runtime.Job, model: nn.Module, test: TensorDataset, batch_size: int) -> dict[str, float]:

@@ -91,7 +91,7 @@ class Draws:
 
 job = runtime.init(scaling={"global_batch": 4, "device_batch": 1})
 own, shared = [], []
-for step in job.loop(Draws(), epochs=2, collate=lambda samples: samples[0] + draw()):
+for step in job.loop(torch.utils.data.Subset(Draws(), range(8)), epochs=2, collate=lambda samples: samples[0] + draw()):
     shared += draw()
     for batch in step:
         own += batch + draw()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from launcher.runtime.training.seeds import reseed_cpu
 
@@ -65,13 +65,20 @@ class _Batches:
     collate: Collate
 
     def __getitem__(self, request: Request) -> Any:
-        samples = []
+        samples, may_draw = [], not _only_looks_up(self.dataset)
         for index in request.indices:
-            if type(self.dataset) is not TensorDataset:
+            if may_draw:
                 reseed_cpu(*request.sample_seed, index)
             samples.append(self.dataset[index])
         reseed_cpu(*request.collate_seed)
         return self.collate(samples)
+
+
+def _only_looks_up(dataset: Any) -> bool:
+    """Such a dataset draws no random numbers, and seeding would cost more than its samples do."""
+    if type(dataset) is Subset:
+        return _only_looks_up(dataset.dataset)
+    return type(dataset) in (TensorDataset, torch.Tensor, list, range)
 
 
 def _unchanged(batch: Any) -> Any:

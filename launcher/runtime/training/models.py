@@ -24,7 +24,7 @@ def replicate(
     replica = DistributedDataParallel(
         model,
         device_ids=[device] if device.type == "cuda" else None,
-        bucket_cap_mb=bucket_mb,  # type: ignore[arg-type]
+        bucket_cap_mb=bucket_mb,
         gradient_as_bucket_view=True,
         # Otherwise DDP lays out its buckets anew after the first step. That changes the order of the sums, and the
         # first step after a resume would round differently.
