@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from launcher.aws.ecr import EcrImage, find_digest
 from launcher.aws.errors import AwsError
-from launcher.aws.findings import Finding
+from launcher.aws.findings import Check, Finding
+from launcher.aws.objects import Objects, split
 from launcher.aws.optional import impatient_client
-from launcher.aws.preflight import misplaced_bucket
 from launcher.aws.prices import hourly_prices
+from launcher.errors import LaunchError
 from launcher.plan.choices import clusters
 from launcher.plan.images import base_image
 
@@ -18,23 +21,35 @@ if TYPE_CHECKING:
     from launcher.spec.model import JobSpec
 
 
-def check_bucket(account: Account) -> Finding:
-    bucket, default = account.bucket, account.uses_default_bucket
-    # Anyone can take the default bucket's name, since it is made of a region and an account number.
-    owner = {"ExpectedBucketOwner": account.account_id} if default else {}
+def bucket_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
+    """One for launch's own bucket, and one for each other that the spec names."""
+    uris = [spec.aws.output_uri, spec.checkpoints.uri, *(each.uri for each in spec.inputs.values())]
+    others = {split(uri)[0] for uri in uris if uri and uri.startswith("s3://") and "${" not in uri}
+    with suppress(LaunchError):
+        others.discard(account.bucket)
+    own = {"bucket": lambda: check_bucket(account, account.bucket)}
+    return own | {f"bucket {name}": partial(check_bucket, account, name) for name in sorted(others)}
+
+
+def check_bucket(account: Account, bucket: str) -> Finding:
+    """SageMaker takes only buckets of the job's own region."""
+    owner = Objects(account).owner(bucket)  # empty, except for the default bucket
     try:
-        page = account.client("s3").list_objects_v2(Bucket=bucket, Prefix="launch/", MaxKeys=1, **owner)
+        region = account.client("s3").head_bucket(Bucket=bucket, **owner).get("BucketRegion", account.region)
     except AwsError as error:
-        if error.absent and default:
+        if error.absent and owner:
             return Finding("ok", f"{bucket}, which the first submit will create")
         if error.absent:
-            remedy = f"Correct aws.bucket, or create it: `aws s3 mb s3://{bucket} --region {account.region}`."
+            remedy = f"Correct its name, or create it: `aws s3 mb s3://{bucket} --region {account.region}`."
             return Finding("failed", f"there is no bucket {bucket}.", remedy)
-        if error.denied and default:
+        if error.denied and owner:
             remedy = "If submit is refused too, set aws.bucket or LAUNCH_BUCKET to a bucket of your own."
             return Finding("unknown", f"{bucket} may not be listed, or belongs to another account.", remedy)
         raise
-    return misplaced_bucket(account, bucket, page) or Finding("ok", bucket)
+    if region != account.region:
+        message = f"{bucket} is in {region}, and the job would run in {account.region}."
+        return Finding("failed", message, f"Pass --region {region}, or use a bucket in {account.region}.")
+    return Finding("ok", bucket)
 
 
 def check_image(account: Account, spec: JobSpec) -> Finding:

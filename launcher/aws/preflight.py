@@ -87,7 +87,7 @@ def input_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
 
 
 def check_input(account: Account, uri: str, shares: int) -> Finding:
-    """Whether the prefix is in the job's region, and has a file for each of the hosts that divide it."""
+    """Whether the prefix has a file for each of the hosts that divide it."""
     bucket, _, prefix = uri.removeprefix("s3://").partition("/")
     try:
         page = account.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=shares + _FOLDER_MARKERS)
@@ -95,8 +95,6 @@ def check_input(account: Account, uri: str, shares: int) -> Finding:
         if error.absent:
             return Finding("failed", f"there is no bucket {bucket}.", "Correct the URI, or upload the data first.")
         raise
-    if misplaced := misplaced_bucket(account, bucket, page):
-        return misplaced
     files = sum(not item["Key"].endswith("/") for item in page.get("Contents", []))
     if page.get("IsTruncated") or files >= shares:
         return Finding("ok", uri)
@@ -105,12 +103,3 @@ def check_input(account: Account, uri: str, shares: int) -> Finding:
         return Finding("failed", f"{uri} holds no files.", remedy)
     message = f"{uri} is sharded among {shares} hosts, but has files for only {files}."
     return Finding("warning", message, "Split the data into more files, or remove `sharded`.")
-
-
-def misplaced_bucket(account: Account, bucket: str, response: dict[str, Any]) -> Finding | None:
-    """SageMaker takes only buckets of the job's region, which S3 names in its answer to a listing."""
-    region = response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", account.region)
-    if region == account.region:
-        return None
-    message = f"the bucket {bucket} is in {region}, and the job would run in {account.region}."
-    return Finding("failed", message, f"Pass --region {region}, or use a bucket in {account.region}.")

@@ -14,11 +14,11 @@ from launcher.aws.account import Account
 from launcher.aws.errors import NotSetUp
 from launcher.client.lookups import lookup_for
 from launcher.client.prepare import prepare
-from launcher.errors import LaunchError, ServiceError
+from launcher.errors import ServiceError
 from launcher.packaging.bake import CLOUD_PLATFORM, bake_image
 from launcher.packaging.bundle import Bundle
 from launcher.packaging.docker import docker, docker_aloud, engine_info, log_in
-from launcher.packaging.image import build_image, named_base, tag_for
+from launcher.packaging.image import build_image, leaves_base_open, named_base, tag_for
 from launcher.plan.images import base_image
 from launcher.plan.instances import has_gpus
 from launcher.spec.model import JobSpec
@@ -48,12 +48,13 @@ def bake(account: Account, spec: JobSpec, bundle: Bundle) -> str:
         engine_info()
     except ServiceError as error:
         raise ServiceError(f"building the image needs Docker, and {error}.") from error
+    wants_aws_base = _is_on_aws_image(spec) or leaves_base_open(spec)
     base = build_image(
         spec,
         gpu=has_gpus(spec.resources.instance_type),
         before_pull=partial(sign_in_to_pull, account),
         platform=CLOUD_PLATFORM,
-        default_base=_default_base(account, spec),
+        default_base=base_image(spec, account.region) if wants_aws_base else None,
     )
     return bake_image(base, bundle, pip_variables=_pip_variables(account, spec, bundle))
 
@@ -91,15 +92,6 @@ def sign_in_to_pull(account: Account, name: str) -> None:
 
 def _is_on_aws_image(spec: JobSpec) -> bool:
     return not (spec.image.uri or spec.image.dockerfile or named_base(spec))
-
-
-def _default_base(account: Account, spec: JobSpec) -> str | None:
-    if _is_on_aws_image(spec):
-        return base_image(spec, account.region)
-    # A Dockerfile may ask for AWS's image with a bare `ARG BASE_IMAGE`. One that does not needs no region.
-    with suppress(LaunchError):
-        return base_image(spec, account.region)
-    return None
 
 
 def _for_pip(variables: dict[str, str], bundle: Bundle) -> dict[str, str]:

@@ -44,7 +44,7 @@ def examine(path: Path | None, overrides: Sequence[str], account: Account) -> Ex
     if all(findings[name].state == "ok" for name in ("region", "identity")):
         wanted = {
             "role": partial(_check_role, account, spec),
-            "bucket": partial(checks.check_bucket, account),
+            **checks.bucket_checks(account, spec),
             "image": partial(checks.check_image, account, spec),
             **input_checks(account, spec),
             **{f"secret {name}": partial(checks.check_secret, account, id_) for name, id_ in spec.secrets.items()},

@@ -87,6 +87,8 @@ class PyTorch(sagemaker.pytorch.PyTorch):
         if not can_set_entrypoint:
             # A tuner's channels are its caller's. This is the one channel that an estimator can add to them.
             self.model_channel_name, self.model_uri = RECORD_CHANNEL, plan.record_uri
+        elif self.model_channel_name == RECORD_CHANNEL:
+            self.model_channel_name, self.model_uri = "model", None
         if draft.spec.uses_toolkit:
             return
         start = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)

@@ -175,6 +175,8 @@ class TrainingJob:
             "SecondaryStatusTransitions": list(self._phases),
             "FailureReason": self.failure_reason,
             "ResourceConfig": resources,
+            # The SDK's `attach` counts on this key in every description.
+            "OutputDataConfig": {"KmsKeyId": "", **self.request["OutputDataConfig"]},
             "ModelArtifacts": {"S3ModelArtifacts": f"{output}/{self.name}/output/model.tar.gz"},
             "CreationTime": self.created,
             "TrainingStartTime": self.started,
