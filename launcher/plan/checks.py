@@ -21,6 +21,9 @@ from launcher.spec.substitute import CONTAINER_KEYS, is_for_container, placehold
 _LONGEST_RUN = 28 * 86400
 _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")
 
+_REPOSITORY = re.compile(r"(?=.{2,256}$)[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*")
+_CODEARTIFACT = re.compile(r"arn:[\w-]+:codeartifact:[\w-]+:\d{12}:repository/[^/]+/[^/]+|.*\$\{.*")
+
 
 def check_anywhere(spec: JobSpec, code: Code, findings: Findings) -> None:
     """What holds for a local run as for SageMaker."""
@@ -38,6 +41,10 @@ def check_anywhere(spec: JobSpec, code: Code, findings: Findings) -> None:
             findings.refuse(("hyperparameters", name), "write the name alone: launch adds the dashes.")
         elif name.startswith("sagemaker_"):
             findings.warn(("hyperparameters", name), "names that start with sagemaker_ do not reach the script.")
+    if spec.aws.codeartifact and not _CODEARTIFACT.fullmatch(spec.aws.codeartifact):
+        findings.refuse("aws.codeartifact", "must be arn:aws:codeartifact:REGION:ACCOUNT:repository/DOMAIN/NAME.")
+    if spec.aws.codeartifact and "PIP_INDEX_URL" in spec.env | spec.secrets:
+        findings.refuse("aws.codeartifact", "replaces PIP_INDEX_URL. Keep one, or make that PIP_EXTRA_INDEX_URL.")
     if spec.scaling.base_batch and spec.scaling.rule is None:
         findings.warn("scaling.base_batch", "has no effect without rule: linear or rule: sqrt.")
     if len({*code.logged_metrics, *spec.metrics}) > MAX_METRICS >= len(spec.metrics):
@@ -121,8 +128,28 @@ def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context,
         findings.refuse("aws.bucket", f"{aws.bucket!r} is not a bucket's name. Give the name alone, without s3://.")
     if "TrainingJobName" in aws.request:
         findings.refuse("aws.request.TrainingJobName", "launch names the job. Set name, or pass --idempotency-key.")
+    for name in aws.tags:
+        if name.lower().startswith("aws:"):
+            findings.refuse(("aws", "tags", name), "AWS keeps the prefix aws: for its own tags.")
     if aws.network_isolation:
         _check_isolation(spec, code, context, findings)
+    _check_image(spec, findings)
+
+
+def _check_image(spec: JobSpec, findings: Findings) -> None:
+    image = spec.image
+    if not _REPOSITORY.fullmatch(image.repository):
+        message = "is not a name that ECR takes: two or more lower-case letters and digits, joined by . _ - or /."
+        findings.refuse("image.repository", f"{image.repository!r} {message}")
+    if (
+        image.uri
+        and not re.search(r"\.dkr[.-]ecr|\$\{", image.uri)
+        and "TrainingImageConfig" not in str(spec.aws.request)
+    ):
+        findings.warn("image.uri", "SageMaker pulls from private ECR. As image.base, submit pushes a copy there.")
+    trainium = [each.instance_type for each in clusters(spec) if each.instance_type.startswith("ml.trn")]
+    if trainium and not (image.uri or image.needs_build):
+        findings.warn("image", f"this is AWS's CPU image, which leaves the chips of {trainium[0]} idle. Set image.uri.")
 
 
 def _check_s3_uri(uri: str, key: tuple[str, str], findings: Findings) -> None:

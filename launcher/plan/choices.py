@@ -63,7 +63,8 @@ def choices(spec: JobSpec) -> list[Choice]:
     groups: list[list[Cluster]] = []
     for spot, neighbours in groupby(clusters(spec), key=lambda cluster: cluster.spot):
         for index, cluster in enumerate(neighbours):
-            if index and not spot and _can_share(groups[-1], cluster):
+            # The toolkit sets up the network for the one type that the request's hyperparameters name.
+            if index and not spot and not spec.uses_toolkit and _can_share(groups[-1], cluster):
                 groups[-1].append(cluster)
             else:
                 groups.append([cluster])
@@ -95,5 +96,7 @@ def _with_one_global_batch(spec: JobSpec) -> JobSpec:
 
 def _on(spec: JobSpec, cluster: Cluster) -> JobSpec:
     changes = {"instance_type": cluster.instance_type, "instance_count": cluster.instance_count, "fallback": []}
+    if cluster.instance_type != spec.resources.instance_type:
+        changes["training_plan"] = None
     spot = (spec.spot or Spot()) if cluster.spot else None
     return spec.model_copy(update={"resources": spec.resources.model_copy(update=changes), "spot": spot})

@@ -51,6 +51,7 @@ _SPEC_KEYS = {
     "SecurityGroupIds": "aws.security_groups",
     "KeepAlivePeriodInSeconds": "resources.keep_alive",
     "TrainingPlanArn": "resources.training_plan",
+    "TrainingPlanArns": "resources.training_plan",
     "MaxPendingTimeInSeconds": "resources.wait",
     "ResourceConfig": "resources",
 }

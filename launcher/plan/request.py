@@ -103,7 +103,7 @@ def estimator_flags(spec: JobSpec, record: JobRecord, region: str) -> dict[str, 
         flags["sagemaker_torch_distributed_enabled"] = True
     if spec.distribution == "smp":
         flags["sagemaker_distributed_dataparallel_enabled"] = False
-        flags["mp_parameters"] = spec.model_parallel
+        flags |= _present(mp_parameters=spec.model_parallel)
     if spec.uses_toolkit and spec.resources.processes_per_host != "auto":
         # Despite its name, the toolkit applies this to torchrun too.
         flags["sagemaker_mpi_num_of_processes_per_host"] = processes_per_host(spec, spec.resources.instance_type)
@@ -144,7 +144,12 @@ def _source(channel: Input) -> dict[str, Any]:
 
 def _resources(choice: Choice) -> dict[str, Any]:
     resources = choice.spec.resources
-    listed = [{"InstanceType": each.instance_type, "InstanceCount": each.instance_count} for each in choice.clusters]
+    listed: list[dict[str, Any]] = [
+        {"InstanceType": each.instance_type, "InstanceCount": each.instance_count} for each in choice.clusters
+    ]
+    if plan := resources.training_plan:
+        # A plan reserves one instance type, so the other preferences are on demand.
+        listed[0] |= {"TrainingPlanArn": plan} if len(listed) == 1 else {"TrainingPlanArns": [plan]}
     # AWS refuses a volume key for instances with local disks, which their hardware encrypts.
     instances = [find_instance(each.instance_type) for each in choice.clusters]
     on_ebs = all(instance and not instance.nvme_gb for instance in instances)
@@ -152,7 +157,6 @@ def _resources(choice: Choice) -> dict[str, Any]:
         VolumeSizeInGB=resources.volume_gb,
         VolumeKmsKeyId=on_ebs and choice.spec.aws.kms_key,
         KeepAlivePeriodInSeconds=math.ceil(resources.keep_alive or 0),
-        TrainingPlanArn=resources.training_plan,
     )
 
 

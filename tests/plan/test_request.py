@@ -202,3 +202,50 @@ def test_a_record_opens_whole_passes_over_later_keys_and_refuses_a_later_format(
     assert JobRecord.from_json(json.dumps(stored | {"added_later": 1})) == record
     with pytest.raises(RecordError, match="Upgrade launch"):
         JobRecord.from_json(json.dumps(stored | {"format": 2}))
+
+
+def test_a_training_plan_holds_only_for_its_own_instance_type(plan_of):
+    arn = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/reserved"
+    planned = (P4D, f"resources.training_plan={arn}")
+    assert plan_of(*planned).request["ResourceConfig"]["TrainingPlanArn"] == arn
+
+    listed = plan_of(*planned, "resources.fallback=[{instance_type: ml.p5.48xlarge}]").request["ResourceConfig"]
+    assert [each.get("TrainingPlanArns") for each in listed["InstancePreferences"]] == [[arn], None]
+    assert "TrainingPlanArn" not in listed
+    later = plan_of(*planned, "resources.fallback=[{instance_type: ml.c5.xlarge}]", choice=1).request
+    assert "TrainingPlanArn" not in later["ResourceConfig"]
+
+
+def test_the_toolkit_is_told_the_type_that_each_fallback_runs_on(plan_of):
+    overrides = ("supervisor=toolkit", "resources.fallback=[{instance_type: ml.g5.12xlarge}]")
+    request = plan_of(P4D, *overrides, choice=1).request
+    assert request["HyperParameters"]["sagemaker_instance_type"] == '"ml.g5.12xlarge"'
+    assert request["ResourceConfig"]["InstanceType"] == "ml.g5.12xlarge"
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("image: {repository: Team/Images}", "image.repository"),
+        ("aws: {tags: {'aws:owner': me}}", "aws.tags"),
+        ("aws: {codeartifact: my-repository}", "aws.codeartifact"),
+        (
+            "aws: {codeartifact: 'arn:aws:codeartifact:us-east-1:123456789012:repository/d/r'}\n"
+            "secrets: {PIP_INDEX_URL: index}",
+            "aws.codeartifact",
+        ),
+    ],
+)
+def test_names_that_other_services_refuse_are_refused_offline(plan_of, text, key):
+    with pytest.raises(SpecError) as refused:
+        plan_of(text)
+    assert [problem.key.startswith(key) for problem in refused.value.problems] == [True]
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [("image: {uri: 'python:3.12'}", "private ECR"), ("resources: {instance_type: ml.trn1.2xlarge}", "CPU image")],
+)
+def test_an_image_that_does_not_suit_sagemaker_is_a_warning(plan_of, text, says):
+    (warning,) = plan_of(text).warnings
+    assert says in warning
