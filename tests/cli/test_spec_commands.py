@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import launcher
+from launcher.client.prepare import load
+from tests.support.command import REPOSITORY, launch, launch_json, write_project
+
+SCRIPT = """\
+import argparse, os
+raise SystemExit("init must not run this")
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=3e-4)
+parser.add_argument("-b", "--batch-size", type=int, default=64)
+parser.add_argument("--code", default="007")
+parser.add_argument("--note", default="it's: ${x} # y")
+parser.add_argument("--amp", action="store_true")
+parser.add_argument("--seed", required=True)
+parser.add_argument("--data", default=os.environ["SM_CHANNEL_TRAINING"])
+"""
+
+
+def loaded_by(*arguments):
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); import launcher.__main__"
+    return set(subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True).stderr.split())
+
+
+def test_help_loads_no_heavy_library_and_plan_no_torch(tmp_path):
+    assert "typer" in (modules := loaded_by("--help")) and not modules & {"botocore", "torch", "pydantic", "rich"}
+    assert "pydantic" in (modules := loaded_by("plan", write_project(tmp_path))) and "torch" not in modules
+
+
+def test_plan_shows_the_cluster_and_the_files_as_plain_text(tmp_path):
+    spec = "entrypoint: train.py\nresources: {instance_type: ml.g5.12xlarge, instance_count: 2, hourly_price: 7}\n"
+    path = write_project(
+        tmp_path, spec + "scaling: {global_batch: 96, device_batch: 8, base_lr: 0.1}", **{"[red]a": ""}
+    )
+    shown = " ".join(launch("plan", path).stdout.split())
+    for fact in (
+        "2 x ml.g5.12xlarge",
+        "world size 8",
+        "accumulation 2, 25% idle",
+        "rate 0.1",
+        "$14.00 an hour",
+        "[red]a.py",
+    ):
+        assert fact in shown
+    document = launch_json("plan", path, "--set", "resources.instance_count=3", "--region", "eu-west-1")
+    assert document["scaling"] == {"global_batch": 96, "device_batch": 8, "accumulation": 1, "lr": 0.1}
+    assert (
+        document["world_size"],
+        ".eu-west-1." in document["request"]["AlgorithmSpecification"]["TrainingImage"],
+    ) == (12, True)
+
+
+def test_validate_reports_every_file_and_the_local_section(tmp_path):
+    good = write_project(tmp_path / "good")
+    bad = write_project(tmp_path / "bad", "entrypoint: train.py\nlocal:\n  inputs: {train: nowhere}\n")
+    done = launch("validate", bad, good, tmp_path / "absent.yaml", "--json", expect=2)
+    assert [problem["where"] for problem in json.loads(done.stdout)["problems"]] == [
+        f"{bad}:3",
+        f"{tmp_path}/absent.yaml",
+    ]
+    assert f"{good}: ok" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_init_from_a_script_reads_its_options_and_channels(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    launch("init", tmp_path, "--from", tmp_path / "train.py")
+    spec = load(tmp_path / "job.yaml", local=True)
+    assert spec.hyperparameters == {"lr": 3e-4, "batch-size": 64, "code": "007", "note": "it's: $${x} # y"}
+    assert (spec.inputs["training"].uri, spec.distribution) == (str(tmp_path / "data/training"), "none")
+    text = (tmp_path / "job.yaml").read_text()
+    assert "args: [--amp]" in text and "seed: REQUIRED" in text
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "train.py").write_text("mine")
+    assert "nothing was written" in launch("init", tmp_path, expect=2).stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_plain_template_trains_through_the_python_api(tmp_path):
+    launch("init", tmp_path, "--template", "plain")
+    job = launcher.run_local(tmp_path / "job.yaml", ["resources.instance_count=1"], engine="process")
+    assert launcher.find_job("last").status().metrics["loss"] < 0.001
+    assert (job.fetch(tmp_path / "out")[0] / "model.pt").is_file()
+    with pytest.raises(launcher.LaunchError):
+        launcher.submit(tmp_path / "absent.yaml")
+
+
+def test_the_shell_completes_commands_and_job_names(launch_home, monkeypatch):
+    (launch_home / "submitted.jsonl").write_text('{"name": "mnist-1", "region": "x", "profile": null, "time": 1}\n')
+    monkeypatch.setenv("_LAUNCH_COMPLETE", "complete_bash")
+    for words, expected in (("launch sub", "submit"), ("launch logs mn", "mnist-1")):
+        monkeypatch.setenv("COMP_WORDS", words)
+        monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
+        assert launch().stdout.split() == [expected]
+
+
+def test_the_runtime_compiles_as_python_3_10():
+    import ast
+
+    for path in [*(REPOSITORY / "launcher/runtime").rglob("*.py"), *(REPOSITORY / "entrypoints").rglob("*.py")]:
+        assert ast.parse(path.read_bytes(), str(path), feature_version=(3, 10))

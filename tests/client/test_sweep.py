@@ -1,0 +1,79 @@
+import json
+import subprocess
+
+import pytest
+
+from launcher.client.sweep import parse_grid
+from launcher.errors import UsageError
+from launcher.local.job import local_names
+from tests.support.cloud import PLAIN
+from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.local_runs import launching, plain_project, printed, until
+
+SCRIPT = """
+    import json, os, time
+    x = json.loads(os.environ["SM_HPS"])["x"]
+    print("started", flush=True)
+    while os.path.exists(os.environ["HOLD"]):
+        time.sleep(0.05)
+    print(f"loss={(x - 2) ** 2 / x}")
+"""
+
+
+def test_a_grid_splits_only_at_its_own_commas():
+    points = parse_grid(["a=1, 2", "b=[8, 4],'x,y',it's"])
+    assert (len(points), points[:3]) == (6, [{"a": "1", "b": b} for b in ("[8, 4]", "'x,y'", "it's")])
+    for axes in (["a"], ["a=1,,2"], ["a=1", "a=2"], [f"k{n}=1,2" for n in range(60)]):
+        with pytest.raises(UsageError):
+            parse_grid(axes)
+
+
+def test_a_local_sweep_goes_on_after_its_client_died_and_ranks_the_jobs(tmp_path):
+    (hold := tmp_path / "hold").touch()
+    spec = plain_project(tmp_path / "project", SCRIPT, f"env: {{HOLD: {hold}}}\nmetrics: {{loss: 'loss=(\\S+)'}}")
+    command = ["sweep", spec, "--local", "--engine", "process", "--grid", "hyperparameters.x=1,0,2"]
+    with launching(*command) as (_, first):
+        printed(first, "started")
+    until(lambda: first._describe().has_ended)
+    hold.unlink()
+
+    result = launch_json(*command, "--parallel", 2, expect=1)
+    assert [(job["settings"]["hyperparameters.x"], job["status"]) for job in result["jobs"]] == [
+        ("2", "Completed"),
+        ("1", "Completed"),
+        ("0", "Failed"),
+    ]
+    before = local_names()
+    assert launch(*command, "--maximize", expect=1).stdout.splitlines()[1].split()[2:5] == ["1", "1", "Completed"]
+    assert local_names() == before and len(before) == 4
+
+
+def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clients(inert, tmp_path):
+    text = "name: grid\nresources: {hourly_price: 2, max_run: 58m}\ncheckpoints:\n  uri: s3://${bucket}/runs/\n"
+    command = ["sweep", write_project(tmp_path, PLAIN + text), "--grid", "hyperparameters.x=1,2,3", "--parallel", "2"]
+
+    def jobs():
+        return [job for name, job in list(inert.training.jobs.items()) if name.startswith("grid-")]
+
+    with subprocess.Popen([*LAUNCH, *command], stderr=subprocess.PIPE, text=True) as client:
+        assert client.stderr.readline() == "3 jobs, 2 at a time, worst-case cost: $6.00.\n"
+        until(lambda: len(jobs()) == 2)
+        client.kill()
+    with subprocess.Popen(
+        [*LAUNCH, *command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as client:
+        until(lambda: "nothing new was started" in client.stderr.readline())
+        assert len(jobs()) == 2
+        jobs()[0].end()
+        until(lambda: len(jobs()) == 3)
+        for job in jobs():
+            job.end()
+        result = json.loads(client.communicate()[0])
+    assert sorted(job["name"] for job in result["jobs"]) == sorted(job.name for job in jobs())
+    assert len({job.request["CheckpointConfig"]["S3Uri"] for job in jobs()}) == 3
+    assert sum("/bundles/" in call.path for call in inert.made("s3:PutObject")) == 1
+
+
+def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
+    done = launch("sweep", plain_project(tmp_path, ""), "--local", "--grid", "scaling.device_batch=1,zero", expect=2)
+    assert "scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
