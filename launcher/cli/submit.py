@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated
 
 import typer
 
 from launcher.cli.attach import FollowOption, WaitOption, attend, upload_bars
 from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, SpecArgument
+from launcher.cli.terminal import say
 from launcher.errors import UsageError
 
 _KEY_HELP = "A repeat with the same key returns the first job, as a retried CI step needs."
@@ -35,6 +37,13 @@ def submit(
     if dry_run and (follow or wait):
         raise UsageError("--dry-run starts no job, so there is none to follow or wait for.")
     loaded, account = load(spec, overrides or ()), Account(region, profile)
+    if not loaded.aws.role:
+        from launcher.client.doctor import policies_for
+
+        # The refusal follows. Whoever has no role yet needs these to make one.
+        policies = policies_for(spec, overrides or (), account)
+        say(f"An execution role needs this trust policy:\n{json.dumps(policies['trust'])}\n")
+        say(f"and at least this policy:\n{json.dumps(policies['role'])}\n")
     if dry_run:
         from launcher.cli import render
 

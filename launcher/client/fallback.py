@@ -12,7 +12,7 @@ from launcher.aws.objects import Objects
 from launcher.client.find import remember
 from launcher.client.resume import continuing
 from launcher.client.submit import announce
-from launcher.errors import ServiceError, SpecError
+from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.jobs.job import Job
 from launcher.jobs.status import Phase, Status
 from launcher.plan.choices import choices
@@ -38,12 +38,16 @@ def follow_run(job: Job, on_change: OnChange | None = None) -> Job:
     """Blocks until the run has ended, moving on where a choice finds no capacity. Returns its last job."""
     while isinstance(job, SageMakerJob) and (record := _record_with_choices(job)):
         spec = respec(record.spec)
-        status = _watch(job, record, spec, on_change)
+        status = _watch(job, on_change, choices(spec)[record.choice].wait, spec.aws.kms_key)
         following = _lacked_capacity(job, status) and _next_job(job, record, spec)
         if not following:
             return job
         job = following
-    job.wait(on_change)
+    if isinstance(job, SageMakerJob):
+        # Not `wait`, whose result takes a read of every host's log.
+        _watch(job, on_change)
+    else:
+        job.wait(on_change)
     return job
 
 
@@ -64,9 +68,10 @@ def _record_with_choices(job: SageMakerJob) -> JobRecord | None:
     return record if record and has_list and len(choices(respec(record.spec))) > 1 else None
 
 
-def _watch(job: SageMakerJob, record: JobRecord, spec: JobSpec, on_change: OnChange | None) -> Status:
-    """Until the job has ended. Stops it when it has waited for capacity longer than its choice may."""
-    limit = choices(spec)[record.choice].wait
+def _watch(
+    job: SageMakerJob, on_change: OnChange | None, limit: float | None = None, kms_key: str | None = None
+) -> Status:
+    """Until the job has ended. Stops it when it has waited for capacity longer than `limit`."""
     seen = None
     while True:
         status = job._describe()
@@ -79,7 +84,7 @@ def _watch(job: SageMakerJob, record: JobRecord, spec: JobSpec, on_change: OnCha
         if status.status == "InProgress" and limit and since and time.time() - since > limit:
             log.info("%s found no capacity in %s, so it is being stopped.", job.name, format_duration(limit))
             # The note comes first: it tells a later client that this stop was not the user's.
-            Objects(job.account, spec.aws.kms_key).write(_note_uri(job), _STOP_NOTE)
+            Objects(job.account, kms_key).write(_note_uri(job), _STOP_NOTE)
             job._request_stop()
         time.sleep(job._poll_seconds)
 
@@ -135,6 +140,11 @@ def _next_job(job: SageMakerJob, record: JobRecord, spec: JobSpec) -> SageMakerJ
             return draft.start(plan, draft.check(plan), repeatable=True)
         except SpecError as error:
             log.warning("%s", error)
+        except UsageError:
+            # The prefix has a new owner, which is no conflict if another client has walked ahead.
+            if (started := SageMakerJob(job.account, name)).exists():
+                return started
+            raise
         except AwsError as error:
             if error.code != "ResourceLimitExceeded":
                 raise

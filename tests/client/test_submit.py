@@ -130,9 +130,10 @@ def test_a_missing_role_or_an_empty_input_stops_it_before_any_upload(inert, tmp_
     with pytest.raises(ServiceError, match="no role named absent"):
         submitted(tmp_path, "aws: {role: absent}")
     monkeypatch.delenv("LAUNCH_ROLE")
-    with pytest.raises(SpecError, match="LAUNCH_ROLE"):
-        submitted(tmp_path)
-    assert inert.keys() == []
+    said = launch("submit", write_project(tmp_path, PLAIN), expect=2).stderr
+    assert "sagemaker.amazonaws.com" in said and f"arn:aws:s3:::{inert.bucket}/launch/" in said
+    assert "LAUNCH_ROLE" in said.splitlines()[-1]
+    assert inert.keys() == [] and not inert.made("iam:Create*")
 
 
 def test_a_budget_that_a_later_choice_cannot_keep_is_refused_now(inert, tmp_path):
