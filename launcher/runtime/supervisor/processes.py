@@ -23,6 +23,7 @@ class Process:
     group: int
     name: str
     cpu_seconds: float  # those of its finished children too
+    runnable: bool  # its main thread is on a core, or waits for one
 
 
 def living_processes() -> list[Process]:
@@ -37,7 +38,8 @@ def _from_proc() -> Iterator[Process]:
             fields = tail.split()
             if fields[0] != "Z":
                 cpu_seconds = sum(map(int, fields[11:15])) / ticks
-                yield Process(int(pid), int(fields[1]), int(fields[2]), head.partition("(")[2], cpu_seconds)
+                name = head.partition("(")[2]
+                yield Process(int(pid), int(fields[1]), int(fields[2]), name, cpu_seconds, fields[0] == "R")
 
 
 def _from_ps() -> Iterator[Process]:
@@ -47,7 +49,7 @@ def _from_ps() -> Iterator[Process]:
         if not state.startswith("Z"):
             parts = reversed(clock.replace("-", ":").split(":"))
             cpu_seconds = sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
-            yield Process(int(pid), int(parent), int(group), os.path.basename(name), cpu_seconds)
+            yield Process(int(pid), int(parent), int(group), os.path.basename(name), cpu_seconds, state[0] == "R")
 
 
 def family(table: list[Process], groups: Iterable[int]) -> list[Process]:

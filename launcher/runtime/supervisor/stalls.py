@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -44,23 +44,27 @@ class _Meter:
         self._rank = rank
         self._printed = 0
         self._counters: dict[int, tuple[float, int, int]] = {}
-        self._window_start = self._last_look = time.monotonic()
+        self._window_start = time.monotonic()
         self._work = [0.0, 0.0, 0.0]
-        self.spinning = False
+        self._spins: deque[bool] = deque(maxlen=3)
+
+    @property
+    def spinning(self) -> bool:
+        """By the scheduler's state, as a share of CPU time says little on a crowded machine."""
+        return sum(self._spins) >= 2
 
     def advanced(self, table: list[processes.Process]) -> bool:
         rank, now = self._rank, time.monotonic()
         before, self._counters = self._counters, {}
         elapsed = now - self._window_start
-        self.spinning = False
+        self._spins.append(False)
         for process in processes.family(table, [rank.group or -1]):
             counters = self._counters[process.pid] = (process.cpu_seconds, *processes.bytes_moved(process.pid))
             gains = [new - old for new, old in zip(counters, before.get(process.pid, (0, 0, 0)), strict=True)]
             if rank.pythons.get(process.pid) == "blocked":
-                self.spinning |= gains[0] > 2 * _CPU_SHARE * (now - self._last_look)
+                self._spins[-1] |= process.runnable
                 gains[0] = 0
             self._work = [total + gain for total, gain in zip(self._work, gains, strict=True)]
-        self._last_look = now
         window = max(elapsed, _SHORTEST_WINDOW_SECONDS)
         rates = (_CPU_SHARE, _READ_BYTES_PER_SECOND, _WRITTEN_BYTES_PER_SECOND)
         worked = any(total >= rate * window for total, rate in zip(self._work, rates, strict=True))
