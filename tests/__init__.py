@@ -1,1 +1,1 @@
-"""A regular package, or the `tests` package that a dependency of the SageMaker SDK installs would hide this one."""
+"""A regular package, because a dependency of the SageMaker SDK installs one named `tests` that would hide it."""

@@ -32,7 +32,7 @@ FAULTS = {
     # No GPU is needed to raise what torch raises when one is full.
     "a full GPU": (
         "gpu-memory",
-        "class OutOfMemoryError(RuntimeError): pass\nraise OutOfMemoryError('CUDA out of memory. Tried to allocate 2 GiB')",
+        "class OutOfMemoryError(RuntimeError): pass\nraise OutOfMemoryError('CUDA out of memory.')",
         "--set scaling.device_batch=4",
     ),
 }

@@ -1,0 +1,22 @@
+"""`python -m benchmarks [NAME...]` prints the tables of docs/performance.md. Run it on an idle machine."""
+
+import sys
+
+from benchmarks import commands, growth, training
+
+BENCHMARKS = {
+    "help": commands.help_text,
+    "submit": commands.submit,
+    "local": commands.local,
+    "step": training.step,
+    "pause": training.pause,
+    "interruptions": training.interruptions,
+    "logs": commands.logs,
+    "growth": growth.growth,
+}
+
+if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+    sys.exit(f"no benchmark is named {min(unknown)}. There are: {', '.join(BENCHMARKS)}.")
+print("| Work | Floor | launch | Ratio | Target | Peers and notes |\n|---|---|---|---|---|---|", flush=True)
+for name in sys.argv[1:] or BENCHMARKS:
+    BENCHMARKS[name]()

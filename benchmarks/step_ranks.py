@@ -1,0 +1,80 @@
+"""Run by torchrun: steps of about 50 ms under `job.loop`, taking turns with two hand-written DDP loops."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from launcher import runtime
+
+BATCH, ROUNDS, STEPS_IN_A_TURN = 64, 24, 8
+
+
+class Images(Dataset):
+    def __init__(self) -> None:
+        self._images = torch.randn(256, 3, 32, 32)
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self._images[index % 256]
+
+
+def network() -> nn.Module:
+    blocks = [layer for _ in range(2) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), *blocks, nn.Conv2d(16, 3, 1))
+
+
+def by_hand(dataset: Dataset) -> Callable[[], None]:
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    batches = iter(DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset)))
+
+    def step() -> None:
+        images = next(batches)
+        mse_loss(model(images), images).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def under_the_loop(job: runtime.Job, dataset: Dataset) -> Callable[[], None]:
+    model = job.wrap(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    loop = job.loop(dataset, epochs=1, state={"model": model, "optimizer": optimizer})
+
+    def step() -> None:
+        current = next(loop)
+        for images in current:
+            current.backward(mse_loss(model(images), images))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def main() -> None:
+    job, dataset = runtime.init(scaling={"device_batch": BATCH}), Images()
+    steps = {"floor": by_hand(dataset), "ours": under_the_loop(job, dataset), "the floor again": by_hand(dataset)}
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(STEPS_IN_A_TURN):
+                step()
+            seconds[name].append((time.perf_counter() - start) / STEPS_IN_A_TURN)
+    if job.is_main:
+        print("RESULT", json.dumps({name: statistics.median(times) for name, times in seconds.items()}))
+
+
+if __name__ == "__main__":
+    main()
