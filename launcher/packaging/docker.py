@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import shutil
 import subprocess
 from collections import deque
@@ -14,6 +15,7 @@ from launcher.errors import ServiceError
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 20
+_LOGIN_IN_URL = re.compile(r"://[^/\s]+@")
 _LINES_IN_ERROR = 15
 
 
@@ -59,8 +61,9 @@ def docker_aloud(*arguments: str, given: str = "") -> None:
         except BrokenPipeError:
             pass  # it has failed already, and its output says why
         for line in filter(str.strip, process.stdout):
-            last.append(line.rstrip())
-            logger.info("  %s", line.rstrip())
+            # Some of pip's errors quote the index's URL with its password.
+            last.append(_LOGIN_IN_URL.sub("://***@", line.rstrip()))
+            logger.info("  %s", last[-1])
     if process.returncode:
         raise _failure(arguments[0], list(last))
 
