@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from detection.maskrcnn_model import Detector, as_lists, evaluation_input, train
 from launcher import runtime
 
 RECIPE = {"global_batch": 16, "device_batch": 2, "base_lr": 0.02, "base_batch": 16, "rule": "linear"}
+_SWITCHES = ("--skip-test", "--generated-data")
 
 
 def parse_arguments() -> tuple[argparse.Namespace, Config]:
@@ -36,7 +39,12 @@ def parse_arguments() -> tuple[argparse.Namespace, Config]:
     add("--log-every", type=positive, default=20, help="steps between log lines")
     add("--seed", type=count, default=99, help="of the weights, the order, the flips and the sampled boxes")
     add("overrides", nargs="*", metavar="KEY VALUE", help="settings that replace the config file's")
-    args = parser.parse_intermixed_args()
+    # A bare switch would take the KEY that follows it for its value.
+    words = [
+        f"{word}=True" if word in _SWITCHES and after.lower() not in ("true", "false") else word
+        for word, after in pairwise([*sys.argv[1:], ""])
+    ]
+    args = parser.parse_intermixed_args(words)
     for key, value in {"DTYPE": args.dtype, "MODEL.WEIGHT": args.init_weights}.items():
         args.overrides += [key, value] if value else []
     try:

@@ -54,7 +54,7 @@ def test_epochs_stretch_the_schedule_and_the_test_can_be_skipped(train):
 
 def test_biases_move_twice_as_fast(train):
     start, single, double = (
-        train("SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", lr, *factor, "--skip-test")[1]
+        train("--skip-test", "SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", lr, *factor)[1]
         for lr, factor in [(0, []), (1, ["SOLVER.BIAS_LR_FACTOR", 1]), (1, [])]
     )
     bias, weight = (f"roi_heads.box_predictor.cls_score.{name}" for name in ("bias", "weight"))
