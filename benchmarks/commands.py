@@ -31,9 +31,9 @@ _PAGING = """
 import boto3
 logs, group = boto3.client("logs"), "/aws/sagemaker/TrainingJobs"
 for stream in logs.describe_log_streams(logGroupName=group, logStreamNamePrefix="long/")["logStreams"]:
-    place = {}
+    name, place = stream["logStreamName"], {}
     while True:
-        page = logs.get_log_events(logGroupName=group, logStreamName=stream["logStreamName"], startFromHead=True, **place)
+        page = logs.get_log_events(logGroupName=group, logStreamName=name, startFromHead=True, **place)
         for event in page["events"]:
             print(event["message"])
         if page["nextForwardToken"] == place.get("nextToken"):

@@ -18,7 +18,12 @@ from unittest.mock import patch
 REPOSITORY = Path(__file__).parents[1]
 LAUNCH = [sys.executable, "-m", "launcher"]
 # A child's peak memory starts at its parent's, so a small parent stands between.
-_MEASURING = "import os,subprocess,sys;_,s,u=os.wait4(subprocess.Popen(sys.argv[1:],stdout=-3).pid,0);print(u.ru_maxrss);exit(s>0)"
+_MEASURING = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(usage.ru_maxrss)
+sys.exit(status > 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,8 @@ def row(work: str, seconds: Mapping[str, float], target: float, note: str = "") 
         if name not in ("ours", "floor")
     ]
     verdict = f"{target:g}x" + (", MISSED" if ours / floor > target else "")
-    print(
-        f"| {work} | {floor:.3g} s | {ours:.3g} s | **{ours / floor:.2f}x** | {verdict} | {'; '.join([*peers, *[note] * bool(note)])} |",
-        flush=True,
-    )
+    notes = "; ".join(filter(None, [*peers, note]))
+    print(f"| {work} | {floor:.3g} s | {ours:.3g} s | **{ours / floor:.2f}x** | {verdict} | {notes} |", flush=True)
 
 
 @contextmanager
