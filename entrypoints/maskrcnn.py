@@ -101,7 +101,7 @@ def evaluate(job: runtime.Job, config: Config, model: torch.nn.Module, val: Coco
 
 
 def headline(scores: dict[str, float]) -> dict[str, float]:
-    return {key: value for key, value in scores.items() if key.endswith(("_ap", "_ap50"))}
+    return {name: scores[name] for name in ("box_ap", "box_ap50", "mask_ap", "mask_ap50") if name in scores}
 
 
 def meets_targets(scores: dict[str, float], config: Config) -> bool:

@@ -137,7 +137,7 @@ def pack(spec: JobSpec) -> Bundle:
         requirements=requirements.listed,
         requirements_file=requirements_file,
         wheels=requirements.wheels,
-        logged_metrics=script.logged_metrics if script.uses_runtime else [],
+        logged_metrics=script.metrics.found() if script.uses_runtime else [],
         git_revision=revision,
         git_dirty=dirty,
     )

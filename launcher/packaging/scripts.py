@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.packaging.metric_names import MetricNames
+
 _CHANNEL_VARIABLE = re.compile(r"SM_CHANNEL_([A-Z0-9_.-]+)")
 _LONGEST_SCRIPT = 1_000_000
 
@@ -35,7 +37,7 @@ class Option:
 @dataclass
 class ScriptFacts:
     imports: set[str] = field(default_factory=set)
-    logged_metrics: list[str] = field(default_factory=list)
+    metrics: MetricNames = field(default_factory=MetricNames)
     channels: dict[str, str] = field(default_factory=dict)  # NAME of SM_CHANNEL_NAME -> file:line
     options: list[Option] = field(default_factory=list)
     syntax_errors: list[str] = field(default_factory=list)
@@ -64,7 +66,6 @@ def read_scripts(entrypoint: str, paths: Mapping[str, str]) -> ScriptFacts:
                 found = {f"{stem}.py", f"{stem}/__init__.py"} & paths.keys() - seen
                 seen |= found
                 waiting += sorted(found)
-    facts.logged_metrics = sorted(set(facts.logged_metrics))
     return facts
 
 
@@ -79,18 +80,16 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         return set()
     modules = set()
     for node in ast.walk(tree):
+        facts.metrics.note(node)
         if isinstance(node, ast.Import | ast.ImportFrom):
             modules |= set(_imported(node, name))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             if channel := _CHANNEL_VARIABLE.fullmatch(node.value):
                 facts.channels.setdefault(channel[1], f"{name}:{node.lineno}")
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_argument":
+            flags = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
             keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
-            if node.func.attr == "add_argument":
-                flags = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
-                facts.options.append(Option(flags, keywords, f"{name}:{node.lineno}"))
-            elif node.func.attr == "log" and not node.args:
-                facts.logged_metrics += [*keywords, *_spread_names(node)]
+            facts.options.append(Option(flags, keywords, f"{name}:{node.lineno}"))
     facts.imports |= modules
     return modules
 
@@ -104,10 +103,3 @@ def _imported(node: ast.Import | ast.ImportFrom, importer: str) -> Iterator[str]
     for alias in node.names:
         parts = [*base, *alias.name.split(".")]
         yield from (".".join(parts[: length + 1]) for length in range(len(parts)))
-
-
-def _spread_names(call: ast.Call) -> Iterator[str]:
-    """The keys of `**{"val/loss": loss}`."""
-    for keyword in call.keywords:
-        if keyword.arg is None and isinstance(keyword.value, ast.Dict):
-            yield from (str(key.value) for key in keyword.value.keys if isinstance(key, ast.Constant))

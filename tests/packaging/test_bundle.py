@@ -10,6 +10,7 @@ from launcher.client.prepare import load, prepare
 from launcher.errors import SpecError, UsageError
 from launcher.packaging import contents
 from launcher.packaging.bundle import pack
+from tests.support.command import REPOSITORY
 
 
 def write(root, files):
@@ -122,10 +123,11 @@ def test_a_folder_named_launcher_is_refused(tmp_path):
 def test_metric_names_come_from_the_modules_that_the_script_imports(tmp_path):
     files = {
         "src/train.py": "from launcher import runtime\nfrom parts import score\njob.log(loss=1, **{'val/loss': 2})\n",
-        "src/parts/score.py": "job.log(accuracy=1)\nmath.log(2, base=2)\n",
+        "src/parts/score.py": "def evaluate():\n    return {'top1': 1} | job.sum(seen=1)\n"
+        "scores = evaluate()\nscores['top5'] = 1\njob.log(step=1, **scores)\nmath.log(2, base=2)\n",
         "src/other.py": "job.log(unrelated=1)\n",
     }
-    assert pack(load(write(tmp_path, files))).code.logged_metrics == ["accuracy", "loss", "val/loss"]
+    assert pack(load(write(tmp_path, files))).code.logged_metrics == ["loss", "seen", "top1", "top5", "val/loss"]
 
 
 def test_mistakes_between_spec_and_script_are_named_before_the_run(tmp_path, caplog):
@@ -144,3 +146,17 @@ os.environ["SM_CHANNEL_TRAINING"]
     assert "secret_sauce/__init__.py is imported, but ignored" in caplog.text
     with pytest.raises(SpecError, match=r"direct is done by launcher\.runtime"):
         prepare(load(spec, ["checkpoints.sync=direct"]))
+
+
+@pytest.mark.parametrize(
+    ("workload", "names"),
+    [
+        ("mnist", {"accuracy", "loss"}),
+        ("imagenet", {"top1", "top5"}),
+        ("maskrcnn", {"box_ap", "mask_ap"}),
+        ("ssd", {"box_ap"}),
+        ("bert_phase1", {"masked_loss"}),
+    ],
+)
+def test_each_workloads_scores_get_metric_definitions(workload, names):
+    assert names <= set(pack(load(REPOSITORY / f"job_specs/{workload}.yaml")).code.logged_metrics)
