@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import random
 import shutil
@@ -18,6 +19,8 @@ from launcher.local.engine import Host, host_name
 from launcher.local.folder import path_of
 from launcher.plan.model import Plan
 from launcher.runtime.layout import ROOT_VARIABLE, SHARED_MACHINE_PORT_VARIABLE, Layout
+
+logger = logging.getLogger(__name__)
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 # Below the ports that the kernel gives to outgoing connections, one of which could take it before rank 0 does.
@@ -53,6 +56,11 @@ class ProcessEngine:
         self._plan = plan
         self._variables = variables
         self._entrypoint: list[str] | None = plan.request["AlgorithmSpecification"].get("ContainerEntrypoint")
+        code = plan.record.code
+        if not self._entrypoint and (code.requirements or code.requirements_file or code.wheels):
+            logger.warning("under the toolkit, the process engine neither installs nor checks the requirements.")
+        if plan.request.get("EnableNetworkIsolation"):
+            logger.warning("the process engine cannot enforce aws.network_isolation. --engine docker does.")
 
     def address(self, index: int) -> str:
         # AWS's toolkit waits until every host's name resolves.
@@ -101,7 +109,8 @@ class ProcessEngine:
         # A shell script's `python` and `torchrun` are then this environment's, even where it is not activated.
         inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         if not self._entrypoint:
-            inherited["SAGEMAKER_TRAINING_MODULE"] = _TOOLKIT_MODULE
+            # The toolkit also pip-installs a source folder that has a setup.py.
+            inherited |= {"SAGEMAKER_TRAINING_MODULE": _TOOLKIT_MODULE, "PIP_DRY_RUN": "1"}
         if shutil.which("nvidia-smi"):
             inherited["CUDA_VISIBLE_DEVICES"] = ",".join(host.gpus)
         placement = {ROOT_VARIABLE: str(host.tree.root), SHARED_MACHINE_PORT_VARIABLE: str(port)}

@@ -26,6 +26,7 @@ CPU_BASE = "python:3.12-slim"
 CUDA_BASE = "nvidia/cuda:13.0.1-base-ubuntu24.04"
 
 _REPOSITORY = "launch-image"
+_FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*([^\s$-][^\s$]*)(?:\s|$)", re.IGNORECASE | re.MULTILINE)
 _COPIES = re.compile(r"^\s*(COPY|ADD)\s|--mount=", re.IGNORECASE | re.MULTILINE)
 
 # Called with an image's name before it is pulled, so that a higher layer can log in to its registry.
@@ -67,54 +68,54 @@ def build_image(
         return spec.image.uri
     dockerfile = Path(spec.image.dockerfile or DOCKERFILE)
     text = dockerfile.read_text(encoding="utf-8", errors="replace")
-    takes_base = bool(re.search(r"^\s*ARG\s+BASE_IMAGE\b", text, re.IGNORECASE | re.MULTILINE))
-    lacks_base = leaves_base_open(spec)
-    if spec.image.base and not takes_base:
-        raise SpecError(
-            [spec.problem("image.base", f"{dockerfile.name} must take it: `ARG BASE_IMAGE`, `FROM $BASE_IMAGE`.")]
-        )
-    if lacks_base and not (spec.image.base or default_base):
-        raise SpecError(
-            [spec.problem("image.base", f"is needed, because {dockerfile.name} gives BASE_IMAGE no default.")]
-        )
-
-    base = named_base(spec) or (default_base if lacks_base or not spec.image.dockerfile else None)
-    base_id = ensure_pulled(base, before_pull, platform) if base else ""
-    arguments = {"BASE_IMAGE": base} if base else {}
-    if not spec.image.dockerfile:
-        version = spec.image.pytorch + ("" if spec.image.pytorch.count(".") > 1 else ".*")
-        arguments = {
-            "BASE_IMAGE": base or (CUDA_BASE if gpu else CPU_BASE),
-            "TORCH": "" if base else f"torch=={version}",
-        }
+    base, arguments = _build_arguments(spec, text, gpu, default_base)
+    if base:
+        ensure_pulled(base, before_pull, platform)
+    parents = {name: inspect_image(name) for name in ([base] if base else []) + _FROM.findall(text)}
 
     # Where a build reads other files, only Docker's own cache can tell whether they have changed.
     reads_files = bool(_COPIES.search(text))
-    tag = tag_for(text, arguments, base_id, platform, str(dockerfile) if reads_files else "")
+    parent_ids = [found["Id"] for found in parents.values() if found]
+    tag = tag_for(text, arguments, parent_ids, platform, str(dockerfile) if reads_files else "")
     if reads_files or not inspect_image(tag):
         logger.info("Building the image %s from %s.", tag, dockerfile)
-        if not base:
-            for name in re.findall(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)", text, re.IGNORECASE | re.MULTILINE):
-                if not inspect_image(name):
-                    before_pull(name)
+        for name in (name for name, found in parents.items() if not found):
+            before_pull(name)
         options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
         source = ["--file", str(dockerfile), str(dockerfile.parent)] if reads_files else ["-"]
         build(tag, platform, *options, *source, given="" if reads_files else text)
     return tag
 
 
+def _build_arguments(
+    spec: JobSpec, text: str, gpu: bool, default_base: str | None
+) -> tuple[str | None, dict[str, str]]:
+    """The base that the user or the caller names, if any, and the arguments that go with it."""
+    if not spec.image.dockerfile:
+        if base := named_base(spec) or default_base:
+            return base, {"BASE_IMAGE": base, "TORCH": ""}
+        version = spec.image.pytorch + ("" if spec.image.pytorch.count(".") > 1 else ".*")
+        return None, {"BASE_IMAGE": CUDA_BASE if gpu else CPU_BASE, "TORCH": f"torch=={version}"}
+    name, is_open = Path(spec.image.dockerfile).name, leaves_base_open(spec)
+    base = spec.image.base or (default_base if is_open else None)
+    if base and not re.search(r"(?im)^\s*ARG\s+BASE_IMAGE\b", text):
+        raise SpecError([spec.problem("image.base", f"{name} must take it: `ARG BASE_IMAGE`, `FROM $BASE_IMAGE`.")])
+    if is_open and not base:
+        raise SpecError([spec.problem("image.base", f"is needed, because {name} gives BASE_IMAGE no default.")])
+    return base, {"BASE_IMAGE": base} if base else {}
+
+
 def build(tag: str, platform: str | None, *arguments: str, given: str = "") -> None:
     docker_aloud("build", "--force-rm", "--tag", tag, *platform_option(platform), *arguments, given=given)
 
 
-def ensure_pulled(name: str, before_pull: BeforePull, platform: str | None = None) -> str:
-    """The image's id. An image that is here already is not asked for again."""
+def ensure_pulled(name: str, before_pull: BeforePull, platform: str | None = None) -> None:
+    """An image that is here already is not asked for again."""
     found = inspect_image(name)
     if not found or platform not in (None, f"{found['Os']}/{found['Architecture']}"):
         before_pull(name)
         logger.info("Pulling %s.", name)
         docker_aloud("pull", *platform_option(platform), "--", name)
-    return docker("image", "inspect", "--format", "{{.Id}}", "--", name)
 
 
 def platform_option(platform: str | None) -> list[str]:

@@ -81,6 +81,17 @@ def test_a_second_ctrl_c_kills(engine, tmp_path):
     assert (process.returncode, job.status().status) == (4, "Stopped")
 
 
+def test_a_reader_that_goes_away_stops_the_job_gracefully(tmp_path):
+    def close_the_pipe(line):
+        if "ready" in line.text:
+            raise BrokenPipeError
+
+    job = run(plain_project(tmp_path / "job", SAVES_ON_SIGTERM), on_line=close_the_pipe)
+
+    assert job.status().status == "Stopped"
+    assert len(model_files(job, tmp_path)) == 1
+
+
 def test_nothing_outlives_a_killed_launch_and_the_job_can_still_be_read(engine, tmp_path):
     spec = plain_project(tmp_path / "job", NEVER_LEAVES, hosts=2)
     with launching("local", spec, "--engine", engine) as (process, job):
@@ -160,14 +171,13 @@ ITS_ARGUMENTS = """
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["SIGKILL", "SIGTERM"])
 def test_a_spot_job_that_loses_a_host_restarts_on_wiped_disks(tmp_path, number):
     spec = plain_project(tmp_path, SAVES_ONCE_AND_FAILS, ITS_ARGUMENTS + "    spot: true\n    env: {WAITS: 1}", hosts=2)
     with launching("local", spec, "--engine", "process") as (process, job):
         printed(job, "at step 5")
         printed(job, "found []", 2)
-        keeper = psutil.Process(process.pid).children()[-1]
-        keeper.children()[0].send_signal(number)
+        psutil.Process(process.pid).children()[-1].send_signal(number)
         output = process.communicate()[0]
     assert (job.status().status, job.status().interruptions) == ("Completed", 1), output
     assert log_of(job).count("found ['step-5'] []") == 2
