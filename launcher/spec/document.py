@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}|(0o[0-7]{1,100}|0x[0-9a-fA-F]{1,100})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]{1,100}(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_NO_BREAK_SPACE = re.compile(r"(^-?|:)\xa0|\xa0$")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 
 
@@ -69,6 +70,10 @@ def _syntax_problem(error: yaml.MarkedYAMLError, name: str) -> Problem:
     advice = "Check the indentation, and quote a value that has : # [ ] { or } in it."
     if "\\t" in (error.problem or ""):
         advice = "YAML takes spaces, not tabs."
+    elif snippet.startswith("```"):
+        advice = "Remove the Markdown fence."
+    elif ":\xa0" in (mark.buffer or ""):
+        advice = "A colon above is followed by a non-breaking space, as text copied from a page can be. Retype it."
     elif "${" in snippet:
         advice = "Inside [ ] or { }, a value with ${...} needs quotes."
     elif "escape" in (error.problem or ""):
@@ -82,7 +87,7 @@ class _Builder:
     """Builds from the parser's events, so that nesting and aliases are refused before they grow."""
 
     def __init__(self, events: Iterator[yaml.Event], name: str) -> None:
-        self._events = events
+        self._events = map(self._without_no_break_spaces, events)
         self._name = name
         self._anchors: dict[str, Any] = {}
         self._document = Document()
@@ -104,6 +109,13 @@ class _Builder:
     @staticmethod
     def _start_line(event: yaml.Event) -> int:
         return event.start_mark.line + 1 if event.start_mark else 1
+
+    def _without_no_break_spaces(self, event: yaml.Event) -> yaml.Event:
+        """YAML takes one for a letter, so where it stands for a space it changes the meaning unseen."""
+        if isinstance(event, yaml.ScalarEvent) and not event.style and _NO_BREAK_SPACE.search(event.value):
+            self._line = self._start_line(event)
+            raise self._refusal("this line has a non-breaking space, as text copied from a page can. Retype it.")
+        return event
 
     def _refusal(self, message: str) -> SpecError:
         return SpecError([Problem(f"{self._name}:{self._line}", "", message)])
@@ -157,8 +169,6 @@ class _Builder:
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._refusal("a key must be plain text. Quote a value that starts with { or [.")
             key = event.value
-            if key.startswith("\xa0") or key.endswith("\xa0"):
-                raise self._refusal("this line has a non-breaking space, as text copied from a page can. Retype it.")
             value = self._value(next(self._events), (*path, key))
             if key == "<<" and not event.style:
                 for merged in value if isinstance(value, list) else [value]:

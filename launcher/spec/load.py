@@ -45,11 +45,11 @@ def load_spec(
     file = file_layer(path)
     # A path on the command line is relative to where it was typed; failing that, to the spec like any other.
     sets = [override_layer(text, (Path.cwd(), path.absolute().parent)) for text in overrides]
-    named = Layer({"name": path.stem}, file.origins)
-    base = [*default_layers(), named, file]
+    base = [*default_layers(), file]
     local_sections = [layer.take_local() for layer in (*base, *sets)]
 
     merged = merge([*base, *(local_sections if local else []), *sets])
+    merged.values.setdefault("name", path.stem)
     merged.origins.known[()] = file.origins.of(())
     if local:
         _drop_cloud_lookups(merged.values)

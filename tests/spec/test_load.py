@@ -135,6 +135,9 @@ local:
         ("resources:\n\tinstance_count: 2\n", "job.yaml:3: not valid YAML: found character '\\t'"),
         ("inputs: {a: s3://${bucket}/x}\n", "needs quotes"),
         ("resources:\n\xa0\xa0instance_count: 2\n", "job.yaml:3: this line has a non-breaking space"),
+        ("hyperparameters:\n  lr: \xa00.1\n", "job.yaml:3: this line has a non-breaking space"),
+        ("name:\xa0a\nspot: true\n", "non-breaking space"),
+        ("```\n", "Remove the Markdown fence"),
         ("---\nname: b\n", "job.yaml:2: a second YAML document"),
         ("name: !!python/object:os.system x\n", "tag"),
         ("resources: {instance_count: two}\n", 'must be a whole number, not "two"'),
@@ -187,6 +190,10 @@ def test_a_legacy_encoding_is_named_with_its_line(tmp_path):
     (path := write_project(tmp_path)).write_bytes("entrypoint: train.py\nname: Zürich\n".encode("cp1252"))
     with pytest.raises(SpecError, match=r"job.yaml:2: not UTF-8"):
         load(path)
+
+
+def test_an_empty_name_is_the_files_stem(tmp_path):
+    assert load(write_project(tmp_path, "entrypoint: train.py\nname:\n").rename(tmp_path / "mine.yaml")).name == "mine"
 
 
 def test_anchors_and_merge_keys_work(spec_of):
