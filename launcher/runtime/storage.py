@@ -120,7 +120,7 @@ class FolderStore:
 
 
 class S3Store:
-    def __init__(self, uri: str, client: Any, kms_key: str | None) -> None:
+    def __init__(self, uri: str, client: Any, kms_key: str | None = None) -> None:
         self.uri = uri.rstrip("/") + "/"
         self._bucket, _, self._prefix = self.uri.removeprefix("s3://").partition("/")
         self._client = client
