@@ -19,10 +19,13 @@ from pathlib import Path
 
 from launcher.aws.account import Account
 from launcher.aws.prices import hourly_prices
-from launcher.client.prepare import load, offline_plan, prepare
+from launcher.client.history import remember
+from launcher.client.prepare import load, offline_plan
 from launcher.errors import LaunchError, SpecError, UsageError
 from launcher.jobs.job import Job
 from launcher.jobs.status import Status
+from launcher.packaging.bundle import Bundle, pack
+from launcher.packaging.review import review
 from launcher.plan.choices import clusters
 from launcher.plan.names import job_name
 from launcher.spec.explain import did_you_mean
@@ -34,7 +37,10 @@ log = logging.getLogger(__name__)
 MAX_TRIALS = 256
 _AXIS = re.compile(r"""((?:"[^"]*"|'[^']*'|[^=])+)=(.+)""", re.DOTALL)
 _TOKEN = re.compile(r""""[^"]*"|(?<![^,\[{ ])'[^']*'|.""", re.DOTALL)
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|\b(ppl|[wc]er|r?mse|mae)\b", re.IGNORECASE)
+# Matched against the words of a metric's name.
+_LOWER_IS_BETTER = re.compile(r"loss|\berr|error|perplexity|\b(ppl|nll|fid|[wc]er|r?mse|mae)\b")
+_SCORE = re.compile(r"accuracy|\b(acc\d*|top1|score|f1|m?ap|m?iou|auc|bleu)\b")
+_HELD_OUT = re.compile(r"\b(val|valid|validation|eval|test|dev)\b")
 _PLACES = {"entrypoint", "source", "include", "requirements"}
 
 
@@ -42,10 +48,11 @@ _PLACES = {"entrypoint", "source", "include", "requirements"}
 class Trial:
     settings: dict[str, str]  # its point of the grid, as typed
     spec: JobSpec
+    bundle: Bundle
     key: str
     worst_case: float | None
     status: Status | None = None
-    error: LaunchError | None = None
+    error: LaunchError | OSError | None = None
 
     @property
     def name(self) -> str:
@@ -96,15 +103,22 @@ def plan_trials(
     region = None if local else account.region
     if not local:
         hourly_prices(account, {cluster.instance_type for spec in specs for cluster in clusters(spec)})
-    codes, trials = {}, {}
+    bundles, trials, warnings = {}, {}, []
     for point, spec in zip(points, specs, strict=True):
         places = json.dumps([spec.model_dump(include=_PLACES), spec.uses_toolkit])
-        if places not in codes:
-            codes[places] = prepare(spec).code
-        settings = json.dumps([codes[places].sha256, codes[places].entrypoint, spec.model_dump(exclude=_PLACES)])
+        if places not in bundles:
+            bundles[places] = pack(spec)
+        bundle = bundles[places]
+        findings = review(spec, bundle)
+        if findings.problems:
+            raise SpecError(findings.problems)
+        warnings += findings.warnings
+        settings = json.dumps([bundle.code.sha256, bundle.code.entrypoint, spec.model_dump(exclude=_PLACES)])
         key = hashlib.sha256(settings.encode()).hexdigest()
-        worst_case = offline_plan(spec, codes[places], region=region).cost.worst_case
-        trials[key] = Trial(point, _with_own_prefix(spec, key), key, worst_case)
+        worst_case = offline_plan(spec, bundle.code, region=region).cost.worst_case
+        trials[key] = Trial(point, _with_own_prefix(spec, key), bundle, key, worst_case)
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
     return list(trials.values())
 
 
@@ -118,6 +132,9 @@ def run_trials(
     trials: Sequence[Trial], run: Callable[[Trial], Job], parallel: int, stop: threading.Event
 ) -> list[Trial]:
     """In order, so that a repeated sweep meets its running jobs before it starts new ones, and the cap holds."""
+    for trial in trials:
+        # Now, because a sweep takes hours and its owner goes on editing.
+        trial.bundle.archive()
     results = list(trials)
     waiting, turn = iter(enumerate(trials)), threading.Lock()
 
@@ -131,7 +148,7 @@ def run_trials(
                 status = run(trial).status()
                 results[index] = replace(trial, status=status)
                 log.info("%s: %s", status.name, status.status)
-            except LaunchError as error:
+            except (LaunchError, OSError) as error:
                 results[index] = replace(trial, error=error)
                 # Its job may still run, so starting another could break the cap.
                 stop.set()
@@ -147,21 +164,42 @@ def run_trials(
 
 def on_sagemaker(account: Account) -> Callable[[Trial], Job]:
     from launcher.client.fallback import follow_run
-    from launcher.client.submit import submit
 
     # One at a time: the first uploads the bundle for all, and CreateTrainingJob has a rate limit.
     submitting = threading.Lock()
 
     def run(trial: Trial) -> Job:
         with submitting:
-            job = submit(trial.spec, account=account, idempotency_key=trial.key)
+            job = _submit_once(trial, account.for_spec(trial.spec))
         return follow_run(job)
 
     return run
 
 
+def _submit_once(trial: Trial, account: Account) -> Job:
+    """Not `submit`, which would pack the source as it is by now."""
+    from launcher.aws.job import SageMakerJob
+    from launcher.aws.uploads import upload_bundle
+    from launcher.client.build import push_image
+    from launcher.client.submit import Draft, announce
+
+    if (job := SageMakerJob(account, trial.name)).exists():
+        log.info("%s exists, so nothing new was started.", job.name)
+        remember(job.name, account.region, account.profile)
+        return job
+    draft = Draft.of(account, trial.spec, trial.bundle.code, trial.name)
+    draft = draft.with_context(baked=trial.spec.image.needs_build)
+    plan = draft.plan()
+    claim = draft.check(plan)
+    announce(plan)
+    upload_bundle(draft.objects, trial.bundle, plan.record.bundle_uri)
+    if draft.context.baked:
+        plan = draft.with_context(image=push_image(draft.account, draft.spec, trial.bundle)).plan()
+    return draft.start(plan, claim, repeatable=True)
+
+
 def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
-    from launcher.client.local import resume_local, run_local
+    from launcher.client.local import Runner, resume_local
     from launcher.local.job import LocalJob, local_names
     from launcher.plan.names import without_suffix
 
@@ -169,7 +207,8 @@ def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
         namesakes = (LocalJob(name) for name in local_names() if without_suffix(name) == without_suffix(trial.name))
         earlier = [job for job in namesakes if job._record().run == trial.name]
         if not earlier:
-            return run_local(trial.spec, engine=engine, account=account, name=trial.name)
+            runner = Runner(trial.spec, trial.bundle.code, engine=engine, exact_image=False, account=account)
+            return runner.run(runner.plan(name=trial.name))
         job = max(earlier, key=lambda each: each._describe().created or 0)
         job.wait()
         return resume_local(job, account=account) if job._was_cut_short() else job
@@ -178,22 +217,32 @@ def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
 
 
 def ranked(trials: Sequence[Trial], metric: str | None, maximize: bool | None) -> tuple[str | None, list[Trial]]:
-    """Best first, and those that did not complete last. Without a metric: one that is no loss, or else a loss."""
+    """Best first, and those that did not complete last. Gives the metric too."""
     seen = sorted({name for trial in trials if trial.status for name in trial.status.metrics})
     if metric and metric not in seen:
         log.warning(
             "no job logged %s. They logged: %s.%s", metric, ", ".join(seen) or "nothing", did_you_mean(metric, seen)
         )
-    usual = [
-        name for pattern in (r"acc|top1|score|f1|(^|_)m?ap$", "loss", "") for name in seen if re.search(pattern, name)
-    ]
-    metric = metric or next(iter(usual), None)
-    sign = -1 if (not _LOWER_IS_BETTER.search(metric or "") if maximize is None else maximize) else 1
+    metric = metric or min(seen, key=_unusualness, default=None)
+    if maximize is None:
+        maximize = not _LOWER_IS_BETTER.search(_words(metric or ""))
+    if metric in seen:
+        log.info("Ranked by %s, %s first.", metric, "highest" if maximize else "lowest")
 
     def place(trial: Trial) -> tuple[bool, float]:
+        completed = trial.status is not None and trial.status.status == "Completed"
         value = trial.status.metrics.get(metric or "", math.nan) if trial.status else math.nan
-        return not trial.status or trial.status.status != "Completed", sign * value if math.isfinite(
-            value
-        ) else math.inf
+        return not completed, (-value if maximize else value) if math.isfinite(value) else math.inf
 
     return metric, sorted(trials, key=place)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]", " ", name.lower())
+
+
+def _unusualness(name: str) -> tuple[bool, ...]:
+    """A measure of quality before all else, then held-out data before training data, then a score before a loss."""
+    words = _words(name)
+    score, loss = _SCORE.search(words), _LOWER_IS_BETTER.search(words)
+    return not (score or loss), "train" in words, not score, not _HELD_OUT.search(words)

@@ -3,8 +3,9 @@ import subprocess
 
 import pytest
 
-from launcher.client.sweep import parse_grid
+from launcher.client.sweep import Trial, parse_grid, ranked
 from launcher.errors import UsageError
+from launcher.jobs.status import Status
 from launcher.local.job import local_names
 from tests.support.cloud import PLAIN
 from tests.support.command import LAUNCH, launch, launch_json, write_project
@@ -64,6 +65,7 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
     ) as client:
         until(lambda: "nothing new was started" in client.stderr.readline())
         assert len(jobs()) == 2
+        (tmp_path / "train.py").write_text("edited while the sweep runs")
         jobs()[0].end()
         until(lambda: len(jobs()) == 3)
         for job in jobs():
@@ -77,3 +79,27 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
 def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
     done = launch("sweep", plain_project(tmp_path, ""), "--local", "--grid", "scaling.device_batch=1,zero", expect=2)
     assert "scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
+
+
+def test_a_local_sweep_runs_the_code_that_it_began_with(tmp_path):
+    script = f"print('loss=1')\nopen({str(tmp_path / 'train.py')!r}, 'w').write('print(\"loss=2\")')"
+    spec = plain_project(tmp_path, script, "metrics: {loss: 'loss=(.)'}")
+    result = launch_json("sweep", spec, "--local", "--engine", "process", "--grid", "env.X=a,b")
+    assert [job["metrics"] for job in result["jobs"]] == [{"loss": 1}, {"loss": 1}]
+
+
+@pytest.mark.parametrize(
+    ("names", "metric", "best"),
+    [
+        ("epoch loss val_loss", "val_loss", 1),
+        ("loss train_accuracy val_accuracy", "val_accuracy", 2),
+        ("train_acc val_loss", "val_loss", 1),
+        ("accuracy test_loss lr", "accuracy", 2),
+        ("epoch grad_accum eval_wer", "eval_wer", 1),
+        ("Loss box_ap box_ap50", "box_ap", 2),
+    ],
+)
+def test_the_default_ranking_prefers_held_out_scores_and_knows_their_direction(names, metric, best):
+    statuses = [Status("job", "local", "Completed", metrics=dict.fromkeys(names.split(), value)) for value in (1, 2)]
+    chosen, order = ranked([Trial({}, None, None, "", None, status) for status in statuses], None, None)
+    assert (chosen, order[0].status.metrics[chosen]) == (metric, best)
