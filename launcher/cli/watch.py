@@ -25,12 +25,14 @@ def watch_job(job: Job) -> None:
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while not (status := job.status()).has_ended:
             progress = None
-            with suppress(ServiceError):
-                progress = latest_progress(job)
+            # While it waits for new hosts, the last pace and ETA are no longer true.
+            if status.phase == "Training":
+                with suppress(ServiceError):
+                    progress = latest_progress(job)
             text = status_text(status, progress_rows(progress or {}))
             if console.is_terminal:
                 live.update(Text(harmless(text)), refresh=True)
-            elif shown != (shown := (status.phase, status.checkpoint_step, progress)):
+            elif shown != (shown := (status.phase, status.checkpoint_step, repr(status.metrics), progress)):
                 say(text + "\n")
             time.sleep(max(1, job._poll_seconds))
 

@@ -36,7 +36,12 @@ def read_history(job: Job, names: Sequence[str] = ()) -> History:
     for each in reversed(list(_with_ancestors(job))):
         curves.start_job(each._metric_regexes())
         events = []
+        # Only launch's own supervisor announces its attempts, but the platform does for every job.
+        starts = [phase.started for phase in each._describe().phases if phase.name in ("Downloading", "Training")]
         for line in each._log():
+            while starts and line.time >= starts[0]:
+                del starts[0]
+                curves.start_attempt()
             event = parse_event(line.text)
             if event is None:
                 curves.add(line)

@@ -16,7 +16,8 @@ from launcher.runtime.lines import split_label
 
 _ROW = struct.Struct("ddd")
 _ROWS_AT_ONCE = 8192
-_STEP_IN_TEXT = re.compile(r"\b(?:global_)?step['\"]?[ =:]+(\d{1,15})\b", re.IGNORECASE)
+# Not `sec/step: 2` or `step 0.35`, which are times.
+_STEP_IN_TEXT = re.compile(r"(?:(?<![\w/])|global_)step['\"]?[ =:]+(\d{1,15})\b(?!\.\d)", re.IGNORECASE)
 
 
 class Point(NamedTuple):
@@ -29,6 +30,7 @@ class Curve:
     def __init__(self) -> None:
         self._file = SpooledTemporaryFile(max_size=256 * 1024)  # noqa: SIM115 (it lives as long as the curve)
         self._count = 0
+        self.last_step = 0
 
     def __len__(self) -> int:
         return self._count
@@ -49,10 +51,12 @@ class Curve:
     def append(self, step: int, time: float, value: float) -> None:
         self._file.write(_ROW.pack(step, time, value))
         self._count += 1
+        self.last_step = step
 
     def rewind(self, step: int) -> None:
         """Forgets the points from `step` on, which are about to be done again."""
         self._count = bisect_left(self, step, key=lambda point: point.step)
+        self.last_step = self[-1].step if self._count else 0
         self._file.seek(self._count * _ROW.size)
 
     def thinned(self, most: int) -> list[Point]:
@@ -82,6 +86,8 @@ class Curves:
         self._reader = MetricReader({})
         # Who prints each metric in this attempt. A script may print it on every rank, and it counts once.
         self._speakers: dict[str, tuple[str, int | None]] = {}
+        # For metrics whose printed step starts again with each epoch: what makes it count on.
+        self._offsets: dict[str, int] = {}
 
     def start_job(self, regexes: Mapping[str, str]) -> None:
         self._reader = MetricReader(regexes)
@@ -94,15 +100,19 @@ class Curves:
         step, values = self._reader.read(line.text)
         if not values:
             return
-        if step is None and (said := _STEP_IN_TEXT.search(line.text)):
-            step = int(said[1])
+        said = _STEP_IN_TEXT.search(line.text) if step is None else None
+        step = int(said[1]) if said else step
         speaker = (line.host, split_label(line.text)[0])
         for name, value in values.items():
             if name not in self._speakers:
                 self._speakers[name] = speaker
                 curve = self.by_name.setdefault(name, Curve())
-                if step is not None:
+                if step is not None and name not in self._offsets:
                     curve.rewind(step)
             if self._speakers[name] == speaker:
                 curve = self.by_name[name]
-                curve.append(len(curve) if step is None else step, line.time, value)
+                place = len(curve) if step is None else step + self._offsets.get(name, 0)
+                if said and step is not None and place < curve.last_step:
+                    self._offsets[name] = curve.last_step + (step == 0)
+                    place = step + self._offsets[name]
+                curve.append(place, line.time, value)

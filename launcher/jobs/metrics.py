@@ -25,8 +25,8 @@ class MetricReader:
         step, values = parse_metrics(text) or (None, {})
         for name, pattern in self._patterns.items():
             for match in pattern.finditer(text):
-                with suppress(ValueError, TypeError):
-                    values[name] = float(match[1].rstrip(",;"))
+                with suppress(ValueError):
+                    values[name] = float((match[1] or "").rstrip(",;"))
         return step, values
 
 

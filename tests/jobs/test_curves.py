@@ -1,6 +1,8 @@
 import math
 import tracemalloc
+from types import SimpleNamespace
 
+from launcher.client.study import read_history
 from launcher.jobs.curves import Curve, Curves
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
@@ -30,6 +32,27 @@ def test_a_regex_metric_that_every_rank_prints_counts_once():
 
 def test_without_steps_points_are_numbered_and_words_are_passed_over():
     assert read(["acc=0.5", "acc=n/a"], ["acc=0.7"], regexes={"acc": r"acc=(\S+)"}) == {"acc": [(0, 0.5), (1, 0.7)]}
+
+
+def test_a_step_that_starts_again_with_each_epoch_counts_on_and_loses_nothing():
+    def epochs(*values):
+        return [f"epoch {value} step {step} loss={value}" for value in values for step in (10, 20)]
+
+    points = read(epochs(1, 2), epochs(3), regexes={"loss": r"loss=(\S+)"})["loss"]
+    assert points == [(10, 1), (20, 1), (30, 2), (40, 2), (50, 3), (60, 3)]
+
+
+def test_a_time_per_step_is_no_step_and_a_group_may_match_nothing():
+    texts = ["sec/step: 7 loss=1", "step 9.5 s loss=2", "loss="]
+    assert read(texts, regexes={"loss": r"loss=(\d)?"}) == {"loss": [(0, 1), (1, 2)]}
+
+
+def test_replayed_steps_count_once_without_launchs_supervisor():
+    phases = [Phase(name, at) for at, name in enumerate(("Training", "Interrupted", "Downloading", "Training"))]
+    log = [LogLine(at, "algo-1", f"metrics: step={step} loss={at}") for at, step in ((0, 1), (0, 2), (4, 2), (4, 3))]
+    status = Status("job", "sagemaker", "Completed", phases=phases)
+    job = SimpleNamespace(_record=lambda: None, _metric_regexes=dict, _log=lambda: log, _describe=lambda: status)
+    assert [(point.step, point.value) for point in read_history(job).curves["loss"]] == [(1, 0), (2, 4), (3, 4)]
 
 
 def test_thinning_keeps_a_spike_and_both_ends_in_bounded_memory():
