@@ -56,6 +56,7 @@ class Rank:
         self.joined: bool | None = None  # whether it ever had a process group, once that is known
         self.pythons: dict[int, str] = {}  # the probed processes, and what each is doing
         self.received = False  # over the network, since the watchdog last looked
+        self.moved: set[int] = set()  # the processes whose state has changed since then
         self.stdout, self.stderr = Stream(console, rank_label(number)), Stream(console, rank_label(number))
         self._signalled: set[int] = set()
         self._unread = b""
@@ -129,6 +130,7 @@ class Rank:
             self.exception = None  # a shell script went on after it, so it was not the end
         elif what == "activity":
             self.pythons[pid] = report["state"]
+            self.moved.add(pid)
             self.received |= report["state"] == "receiving"
         elif what == "leaving":
             self.joined = self.joined or report["joined"]

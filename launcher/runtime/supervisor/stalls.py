@@ -63,12 +63,15 @@ class _Meter:
             gains = [new - old for new, old in zip(counters, before.get(process.pid, (0, 0, 0)), strict=True)]
             if rank.pythons.get(process.pid) == "blocked":
                 self._spins[-1] |= process.runnable
-                gains[0] = 0
+                # Healthy work on a GPU is nearly always found in one call too, but it leaves that call at times.
+                if process.pid not in rank.moved:
+                    gains[0] = 0
             self._work = [total + gain for total, gain in zip(self._work, gains, strict=True)]
         window = max(elapsed, _SHORTEST_WINDOW_SECONDS)
         rates = (_CPU_SHARE, _READ_BYTES_PER_SECOND, _WRITTEN_BYTES_PER_SECOND)
         worked = any(total >= rate * window for total, rate in zip(self._work, rates, strict=True))
         worked |= rank.received or rank.bytes_printed > self._printed
+        rank.moved.clear()
         self._printed, rank.received = rank.bytes_printed, "receiving" in map(rank.pythons.get, self._counters)
         if worked or elapsed >= _SHORTEST_WINDOW_SECONDS:
             self._window_start, self._work = now, [0.0, 0.0, 0.0]
