@@ -37,6 +37,8 @@ _ADVICE = {
 def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) -> str:
     if kind == "network" and spec.get("aws", {}).get("network_isolation"):
         return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
+    if kind == "capacity" and spec.get("resources", {}).get("fallback"):
+        return f"This is not your code. `launch wait {status.name}` follows the run through resources.fallback."
     if kind == "permission" and status.backend == "local":
         return "Check the owner of that file, or the credentials that the script uses."
 
@@ -54,7 +56,11 @@ def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) ->
     seconds = spec.get(section, {}).get(key)
     if limit == "resources.max_run" and resources.get("max_cost"):
         limit, seconds = "resources.max_run and resources.max_cost", None
-    return _ADVICE.get(kind, _ADVICE["unknown"]).format(
+    longer = seconds and format_duration(2 * seconds)
+    if longer and key == "max_run" and (max_wait := (spec.get("spot") or {}).get("max_wait")):
+        # It counts the running too, and may not be the shorter one.
+        longer += f" --set spot.max_wait={format_duration(max_wait + seconds)}"
+    advice = _ADVICE.get(kind, _ADVICE["unknown"]).format(
         job=status.name,
         instance=status.instance_type,
         module=module[1] if module else "the module",
@@ -67,5 +73,8 @@ def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) ->
         halved_lr=resume_with("scaling.base_lr", scaling.get("base_lr", 0) / 2),
         doubled_volume=resume_with("resources.volume_gb", 2 * resources.get("volume_gb", 0)),
         limit=limit,
-        doubled_limit=resume_with(limit, seconds and format_duration(2 * seconds)),
+        doubled_limit=resume_with(limit, longer),
     )
+    # Both commands need the job's record.
+    sentences = re.split(r"(?<=\.) ", advice)
+    return " ".join(each for each in sentences if spec or not re.search("launch (resume|local)", each))

@@ -39,7 +39,7 @@ def diagnose(job: Job) -> Diagnosis:
     with suppress(ServiceError):
         spec = record.spec if (record := job._record()) else {}
     if status.status != "Failed":
-        kind, message = _without_failure(status)
+        kind, message = _without_failure(status, spec)
         return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, status, spec))
     with suppress(ServiceError):
         failures = failures_in(last_attempt(job._log_backwards()))
@@ -74,7 +74,7 @@ def _who(failure: Failure) -> str:
     return failure.host if failure.rank is None else f"rank {failure.rank}"
 
 
-def _without_failure(status: Status) -> tuple[str, str]:
+def _without_failure(status: Status, spec: dict[str, Any]) -> tuple[str, str]:
     if status.status == "Completed":
         return "none", "The job completed."
     trained = any(phase.name == "Training" for phase in status.phases) or bool(status.training_seconds)
@@ -85,6 +85,10 @@ def _without_failure(status: Status) -> tuple[str, str]:
         return "none", f"The job has not failed: it is {status.status} ({status.phase})."
     if waited and not trained and status.phase in (*TIME_LIMITS, "MaxPendingTimeExceeded"):
         return "capacity", f"The job never got its instances ({status.phase}): {waited}"
+    before = next((each for each in reversed(status.phases) if each.name not in ("Stopping", status.phase)), None)
+    if before and before.message == waited and status.phase == "Stopped" and spec.get("resources", {}).get("fallback"):
+        # That is how a client leaves one choice for the next.
+        return "capacity", f"The job was stopped while it waited for capacity: {waited}"
     if status.phase in TIME_LIMITS:
         return "timeout", f"The job reached {TIME_LIMITS[status.phase]} ({status.phase})."
     return "stopped", "The job was stopped on request."

@@ -58,7 +58,7 @@ def _tracebacks(lines: Iterable[LogLine]) -> Iterator[Failure]:
         if label := _FOREIGN_LABEL.match(text):
             rank, text = int(label[1] or label[2]), text[label.end() :]
         process = (line.host, rank)
-        if text.startswith("Traceback (most recent call last)"):
+        if text.removeprefix("Original ").startswith("Traceback (most recent call last)"):
             open_blocks[process] = [text]
         elif process in open_blocks:
             open_blocks[process].append(text)

@@ -20,11 +20,14 @@ _OF_ERRORS = {
     "network": r"^(Connection\w*|URL|EndpointConnection|\w*ConnectTimeout|ReadTimeout|DistNetwork|MaxRetry)Error"
     r"|^gaierror|Name or service not known|Temporary failure in name resolution|Network is unreachable"
     r"|Could not connect to the endpoint URL",
+    # A folder to write in, not an input.
+    "script": r"^FileNotFoundError: .*No such file or directory: '.*/(ml|algo-\d+)/(model|output|checkpoints)/",
     "data": r"^(FileNotFound|NotADirectory|IsADirectory|UnidentifiedImage|EmptyData|Parser|Data|Coco|Shard|Text)Error"
     r"|^Bad(Gzip|Zip)File|/input/data/|image file is truncated|NoSuch(Key|Bucket)|SM_CHANNEL_|Dataset not found"
-    r"|Caught (FileNotFound|UnidentifiedImage|Data|Coco|Shard)Error in DataLoader|no input channel",
+    r"|there is no (input|`\w+`) channel",
 }
 _OF_PLATFORM = {
+    "stopped": r"^the launch process that ran this job was killed",
     "capacity": r"^CapacityError|Insufficient capacity",
     "quota": r"^(ClientError: )?ResourceLimitExceeded|account-level service limit",
     "host-memory": r"Please use an instance type with more memory|Out of Memory\. Please use a larger instance",
@@ -39,7 +42,7 @@ def _first(patterns: dict[str, str], text: str) -> str | None:
 
 
 def of_platform(failure_reason: str) -> str | None:
-    """From SageMaker's own words."""
+    """From the words of SageMaker, or of the local cluster."""
     return _first(_OF_PLATFORM, failure_reason)
 
 

@@ -5,10 +5,13 @@ import re
 import pytest
 
 from launcher.client.find import find_job
+from launcher.jobs.advice import advice_for
 from launcher.jobs.diagnosis import diagnose
+from launcher.jobs.kinds import of_failure
+from launcher.runtime.supervisor.failures import Failure
 from tests.support.cloud import foreign_job, submitted
 from tests.support.command import launch, launch_json, write_project
-from tests.support.local_runs import plain_project, run
+from tests.support.local_runs import launching, plain_project, run, until
 
 FAULTS = {
     "none": ("none", "print('fine')", ""),
@@ -22,6 +25,7 @@ FAULTS = {
     "a missing module": ("import", "import no_such_package.part", "provides no_such_package to `requirements`"),
     "a missing channel": ("data", "import os\nos.environ['SM_CHANNEL_TRAINING']", "SM_CHANNEL_TRAINING"),
     "a missing file": ("data", "open('labels.csv')", "`inputs`"),
+    "a missing output folder": ("script", "import os\nopen(os.environ['SM_MODEL_DIR'] + '/a/b', 'w')", "Mend"),
     "a damaged archive": ("data", "import gzip\ngzip.open(__file__).read()", "`inputs`"),
     "a huge allocation": ("host-memory", "bytearray(1 << 46)", "more memory"),
     "a full disk": ("disk", "open('/dev/full', 'wb', 0).write(b'x')", "resources.volume_gb"),
@@ -93,14 +97,37 @@ def test_a_loss_that_becomes_nan_under_the_loop(tmp_path):
     assert job.status().checkpoint_step == 4
 
 
+def test_an_error_in_a_loader_worker_is_told_by_its_own_message_and_line(tmp_path):
+    script = """\
+        import torch
+        class Rows(list):
+            def __getitem__(self, index):
+                return len("SM_CHANNEL_TRAIN") / index
+        next(iter(torch.utils.data.DataLoader(Rows([0]), num_workers=1)))
+    """
+    found = diagnose(run(plain_project(tmp_path, script)))
+    assert (found.kind, found.message, found.line) == ("script", "ZeroDivisionError: division by zero", 4), found
+
+
+def test_a_local_job_whose_launch_was_killed_can_be_continued(tmp_path):
+    with launching("local", plain_project(tmp_path, "import time\ntime.sleep(9999)"), "--engine", "process") as (
+        _,
+        job,
+    ):
+        pass
+    job.wait()
+    assert (diagnose(job).kind, diagnose(job).advice) == ("stopped", f"Continue it: launch resume {job.name}")
+
+
 def test_a_host_that_sleeps_forever(tmp_path):
     found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", "resources: {stall_timeout: 3s}")))
     assert (found.kind, found.file, found.line) == ("stall", "train.py", 2)
 
 
 def test_a_job_that_runs_out_of_time(tmp_path):
-    found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", "resources: {max_run: 2s}")))
-    assert (found.kind, found.advice.endswith("--set resources.max_run=4s")) == ("timeout", True), found
+    spec = "resources: {max_run: 2s}\nspot: {max_wait: 3s}"
+    found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", spec)))
+    assert found.kind == "timeout" and found.advice.endswith("--set resources.max_run=4s --set spot.max_wait=5s")
 
 
 def test_a_failure_on_sagemaker_reads_the_same_from_an_empty_home(standin, tmp_path, monkeypatch):
@@ -138,6 +165,15 @@ def test_spot_capacity_that_never_came_is_no_timeout(inert, tmp_path):
     assert (job.wait().phase, diagnose(job).kind) == ("MaxWaitTimeExceeded", "capacity")
 
 
+def test_a_choice_that_was_left_for_the_next_lacked_capacity(inert, tmp_path):
+    inert.training.no_capacity(spot=True)
+    job = submitted(tmp_path, "spot: true\nresources: {fallback: [{spot: false}]}")
+    until(lambda: diagnose(job).kind == "capacity")
+    job.stop()
+    assert (job.wait().status, diagnose(job).kind) == ("Stopped", "capacity")
+    assert f"launch wait {job.name}" in diagnose(job).advice
+
+
 def test_a_job_that_launch_did_not_submit_is_read_from_its_tracebacks(inert):
     log = """\
 [rank0]: Traceback (most recent call last):
@@ -162,3 +198,19 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
         ["rank 0"],
     )
     assert not re.search(r"None|\{", found.advice)
+    assert advice_for("script", "", find_job("theirs-why")._describe(), {}) == "Mend the script."
+
+
+@pytest.mark.parametrize(
+    ("type_", "message"),
+    [
+        ("RuntimeError", "there is no `train` channel, and MNIST could not be downloaded."),
+        ("LookupError", "there is no input channel 'init'."),
+        ("OSError", "cannot decode /opt/ml/input/data/train/train/a/1.jpg: not an image."),
+        ("CocoError", "/data/instances_val2017.json has no image with a usable object."),
+        ("ShardError", "/data/a.hdf5: row 3 is damaged."),
+        ("TextError", "The vocabulary lacks [MASK]."),
+    ],
+)
+def test_the_data_errors_of_the_workloads(type_, message):
+    assert of_failure(Failure("algo-1", message, type=type_)) == "data"

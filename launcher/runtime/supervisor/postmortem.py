@@ -23,6 +23,11 @@ _LOST_PEER = re.compile(
     r"remote process exited|ncclRemoteError|communicator was aborted|Timed out|operation timeout|Failed to recv",
     re.IGNORECASE,
 )
+# How torch passes on an error of a loader worker: as the text of another, raised where the batch is awaited.
+_RELAYED = re.compile(
+    r"Caught (\w+) in [^\n]*\nOriginal (Traceback .*\n)(?:\w+\.|<locals>\.)*\1(?:: |\n)(.*)", re.DOTALL
+)
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _TORCH_WRITE_FAILED = re.compile(r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+|iostream error")
 _NEARLY_FULL_BYTES = 16 << 20
@@ -73,6 +78,9 @@ def examine_starter(code: int, output: list[str], host: Host) -> Failure:
 
 
 def _from_exception(rank: Rank, report: dict[str, Any], host: Host) -> Failure:
+    if relayed := _RELAYED.match(report["message"]):
+        frames = [(file, int(line)) for file, line in _TRACEBACK_FRAME.findall(relayed[2])]
+        report = report | {"type": relayed[1], "message": relayed[3].strip(), "frames": [*report["frames"], *frames]}
     file, line = stacks.user_line(report["frames"], host.layout.code)
     failure = Failure(
         host.name,
