@@ -83,9 +83,22 @@ def _option_line(key: str, option: Option) -> str:
         return f"# {name}: REQUIRED by the script"
     if variable := re.search(r"SM_\w+", option.source("default")):
         return f"# {name} comes from {variable[0]}."
-    if not isinstance(default, str | int | float) or (option.source("type") == "bool" and not default):
+    if not isinstance(default, str | int | float):
         return f"# {name}:"
+    if not _survives_as_text(default, option):
+        return f"# {name} is left at {_yaml(default)}, which the script might read differently from a command line."
     return f"{name}: {_yaml(default)}"
+
+
+def _survives_as_text(default: str | float, option: Option) -> bool:
+    """argparse takes a default as it is, but what is passed arrives as text: `False` is then true, and `1e5` no int."""
+    choices = option.literal("choices")
+    if isinstance(choices, list | tuple | set) and default not in choices:
+        return False
+    if isinstance(default, str):
+        return default[:1] not in ("", "-")
+    readers = {bool: ["bool"] if default else [], int: ["int", "float"], float: ["float"]}
+    return option.source("type") in readers[type(default)]
 
 
 def _yaml(value: str | float) -> str:

@@ -6,6 +6,7 @@ import pytest
 
 import launcher
 from launcher.client.prepare import load
+from launcher.client.scaffold import from_script
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 
 SCRIPT = """\
@@ -18,6 +19,10 @@ parser.add_argument("--code", default="007")
 parser.add_argument("--note", default="it's: ${x} # y")
 parser.add_argument("--amp", action="store_true")
 parser.add_argument("--seed", required=True)
+parser.add_argument("--debug", default=False)
+parser.add_argument("--workers", default=4)
+parser.add_argument("--steps", type=int, default=1e5)
+parser.add_argument("--norm", default="none", choices=["batch", "layer"])
 parser.add_argument("--data", default=os.environ["SM_CHANNEL_TRAINING"])
 """
 
@@ -74,6 +79,11 @@ def test_init_from_a_script_reads_its_options_and_channels(tmp_path):
     assert (spec.inputs["training"].uri, spec.distribution) == (str(tmp_path / "data/training"), "none")
     text = (tmp_path / "job.yaml").read_text()
     assert "args: [--amp]" in text and "seed: REQUIRED" in text
+
+
+def test_init_from_a_script_with_no_default_to_pass_writes_a_valid_spec(tmp_path):
+    (tmp_path / "train.py").write_text("import argparse\nargparse.ArgumentParser().add_argument('--out')")
+    assert load(from_script(tmp_path, tmp_path / "train.py")[0]).hyperparameters == {}
 
 
 def test_init_overwrites_nothing(tmp_path):
