@@ -108,7 +108,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(jobs, tmp_path):
     parser.feed((tmp_path / "report.html").read_text())
     assert not {"script", "b"} & {tag for tag, _ in tags}
     assert not {"src", "href"} & {name for _, attributes in tags for name, _ in attributes}
-    assert {"=cmd|<script>", "<b>", "attempt 1"} <= set(texts)
+    assert {"=cmd|<script>", "<b>", "attempt 1", "500", "1,000", "1,500"} <= set(texts)
     assert [tag for tag, _ in tags].count("polyline") == 4
 
 
