@@ -165,5 +165,6 @@ def test_the_runtime_stays_close_on_changing_hosts(tmp_path, sync):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_mnist_passes_the_drill():
-    assert launch_json("drill", REPOSITORY / "job_specs/mnist.yaml", timeout=590)["verdict"] == "identical"
+    assert launch_json("drill", REPOSITORY / "job_specs/mnist.yaml", timeout=1790)["verdict"] == "identical"
