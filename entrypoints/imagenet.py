@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from classification.batches import Mix, Normalise, classification_loss
 from classification.data import Images, SkipCount, training_set, validation_set
-from classification.flags import DEFAULT_SCALING, idle_flags, parse_flags
+from classification.flags import default_scaling, idle_flags, parse_flags
 from classification.model import build_model
 from classification.schedule import build_schedule
 from common.optim import build_optimizer
@@ -22,7 +22,7 @@ from launcher import runtime
 def main() -> None:
     args = parse_flags()
     job = runtime.init(
-        args.seed, precision=args.precision, scaling=scaling_flags(args), default_scaling=DEFAULT_SCALING
+        args.seed, precision=args.precision, scaling=scaling_flags(args), default_scaling=default_scaling(args)
     )
     if job.is_main and (idle := idle_flags(args)):
         print(f"Warning: with the other options as they are, nothing acts on {', '.join(idle)}.")
@@ -84,6 +84,7 @@ def train(job: runtime.Job, args: argparse.Namespace, dataset: Images, validatio
 def evaluate(job: runtime.Job, args: argparse.Namespace, model: nn.Module, dataset: Images) -> dict[str, float]:
     """Counts each readable image once, whatever the number of ranks."""
     normalise = Normalise(job.device, channels_last=args.channels_last)
+    assert job.scaling.device_batch
     totals = torch.zeros(5, dtype=torch.float64, device=job.device)
     with job.evaluating(model) as net, job.autocast():
         for pixels, labels, stand_ins in job.shard(dataset, batch_size=job.scaling.device_batch, workers=args.workers):

@@ -53,7 +53,7 @@ class CentreCrop:
 def decode_box(file: bytes, box: Box, size: int) -> Image.Image:
     """That part of the image in RGB. Of a JPEG it decodes no more than a result of `size` pixels a side needs."""
     stream = io.BytesIO(file)
-    image = Image.open(stream)
+    image: Image.Image = Image.open(stream)
     if image.format == "JPEG":
         left, top, right, bottom = box
         # The decoder can shrink by these factors as it goes, by leaving out the high frequencies.

@@ -6,13 +6,13 @@ import argparse
 import difflib
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torchvision import models
 
 from common.optim import OPTIMIZERS
 from common.options import Parser, between, count, list_of, optional, positive
 
-DEFAULT_SCALING = {"base_lr": 0.1, "base_batch": 256, "rule": "linear", "device_batch": 112}
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -74,6 +74,11 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     if args.evaluate_only and (args.fresh_head or not starts):
         parser.error("--evaluate-only would score random weights. Give --weights or --pretrained, and no --fresh-head.")
     return args
+
+
+def default_scaling(args: argparse.Namespace) -> dict[str, Any]:
+    """For a run without a spec. A global batch that is given alone is split evenly."""
+    return {"base_lr": 0.1, "base_batch": 256, "rule": "linear", "device_batch": None if args.global_batch else 112}
 
 
 def idle_flags(args: argparse.Namespace) -> list[str]:

@@ -25,7 +25,7 @@ def build_model(job: runtime.Job, args: argparse.Namespace, classes: int) -> nn.
         _initialise(job, args, net)
     torch.backends.cudnn.benchmark = True
     if args.channels_last:
-        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net.to(memory_format=torch.channels_last)
     model = job.wrap(net)
     return torch.compile(model, mode=args.compile) if args.compile else model  # type: ignore[return-value]
 

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+from torchvision import models
 
 from tests.support.command import REPOSITORY, launch, launch_json
 
@@ -36,13 +38,14 @@ def test_fine_tuning_on_two_hosts_passes_085(monkeypatch):
     if not isinstance(try_to_load_from_cache(PRETRAINED, "model.safetensors"), str):
         pytest.skip(f"tests have no network. First run: hf download {PRETRAINED} model.safetensors")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    recipe = f"weights=hf://{PRETRAINED} fresh-head=true epochs=2 warmup-epochs=0.2 train-size=128 test-size=176"
-    assert train_on_imagenette(0.12, recipe)["top1"] > 0.85
+    # These weights are large, and SGD hardly moves them in so few steps.
+    recipe = "fresh-head=true optimizer=adamw epochs=2 warmup-epochs=0.1 train-size=160 test-size=160"
+    assert train_on_imagenette(0.016, f"weights=hf://{PRETRAINED} {recipe}")["top1"] > 0.85
 
 
 def test_training_from_scratch_clearly_beats_chance():
     # Chance is 0.1, with a standard deviation of 0.017 on 300 images.
-    assert train_on_imagenette(0.1, "epochs=5 train-size=48 test-size=56")["top1"] > 0.25
+    assert train_on_imagenette(0.1, "epochs=4 train-size=48 test-size=48")["top1"] > 0.25
 
 
 @pytest.mark.parametrize("recipe", ["imagenet", "imagenet_110", "imagenet_a3", "imagenet_a3_ghn3"])
@@ -60,3 +63,11 @@ def test_an_interrupted_run_ends_with_identical_weights(recipe):
     drill = run("drill", recipe)
     print(drill)
     assert (drill["verdict"], drill["max_weight_difference"]) == ("identical", 0)
+
+
+def test_a_compiled_model_trains_on_two_hosts_and_is_saved_under_plain_names(tmp_path):
+    changes = ("arch=squeezenet1_1", "compile=true", "epochs=1", "workers=1")
+    job = run("local", "imagenet", *(f"hyperparameters.{each}" for each in changes))
+    assert job["metrics"]["val_images"] == 50
+    launch("fetch", job["name"], "-o", tmp_path)
+    models.squeezenet1_1(num_classes=10).load_state_dict(torch.load(tmp_path / "model" / "model.pt"))
