@@ -42,6 +42,8 @@ _CALLS_PER_SECOND = 20
 _FEWER_CALLS_PER_SECOND = 8
 _SLOW_REGIONS = ("us-west-2", "eu-west-1", "eu-central-1")
 _IDLE_CALLS_PER_SECOND = 5
+# Time that went into printing may be made up for, as far as the limit leaves room.
+_BURST_SECONDS = 0.2
 
 
 class _Pace:
@@ -54,9 +56,9 @@ class _Pace:
     def wait(self, rate: float) -> None:
         with self._lock:
             now = time.monotonic()
-            turn = max(now, self._next)
+            turn = max(now - _BURST_SECONDS, self._next)
             self._next = turn + 1 / rate
-        time.sleep(turn - now)
+        time.sleep(max(0, turn - now))
 
 
 _pace = _Pace()
