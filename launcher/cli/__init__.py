@@ -5,6 +5,8 @@ Command modules import what they call inside the command, so that `launch --help
 
 from __future__ import annotations
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -14,6 +16,10 @@ from launcher.errors import Exit, LaunchError
 
 
 def main() -> None:
+    # botocore's models are many small objects that live to the end. Searching them for cycles as they load, and
+    # again at exit, took a quarter of a submit's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     notices = logging.getLogger("launcher")
     notices.addHandler(NoticeHandler())
     notices.setLevel(logging.INFO)
