@@ -138,7 +138,7 @@ def main() -> None:
         for images, targets in step:
             with job.autocast():
                 losses = model(images, targets)
-            step.backward(sum(losses.values()))
+            step.backward(torch.stack([*losses.values()]).sum())
         step.update(optimizer, clip=config["SOLVER.CLIP_GRAD_NORM"])
 
         done, scores = step.index + 1, None

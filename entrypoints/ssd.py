@@ -70,6 +70,7 @@ def build_model(job: runtime.Job, args: argparse.Namespace, data: Coco) -> torch
 
 
 def open_training(job: runtime.Job, args: argparse.Namespace, folder: Path) -> Coco:
+    assert job.scaling.global_batch and job.scaling.device_batch
     if 1 in (job.scaling.device_batch, job.scaling.global_batch % job.scaling.device_batch):
         raise ValueError(
             f"A global batch of {job.scaling.global_batch} in micro-batches of {job.scaling.device_batch} leaves an "
@@ -148,6 +149,7 @@ def benchmark_training(job: runtime.Job, args: argparse.Namespace, folder: Path)
     for step in job.loop(train, steps=steps, workers=args.workers, drop_last=True):
         run_step(job, step, model, optimizer)
         stopwatch.lap()
+    assert job.scaling.global_batch
     return stopwatch.report(job.scaling.global_batch)
 
 

@@ -24,13 +24,15 @@ def build_optimizer(
     name: str,
     model: nn.Module,
     *,
-    lr: float,
+    lr: float | None,
     weight_decay: float,
     decay_all: bool = False,
     momentum: float = 0.9,
     **options: Any,
 ) -> torch.optim.Optimizer:
     """Call it once the model is on its device. `momentum` is SGD's; `options`, such as `betas`, go to the class."""
+    if lr is None:
+        raise ValueError("there is no learning rate. Set scaling.base_lr in the spec.")
     groups = parameter_groups(model, weight_decay, decay_all=decay_all)
     if name == "lamb":
         from timm.optim import Lamb  # torch has none, and importing timm takes seconds

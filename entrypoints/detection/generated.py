@@ -32,7 +32,8 @@ def write_shapes(root: Path, train: int = 32, val: int = 8) -> Path:
         folder = root / f"{split}2017"
         folder.mkdir()
         chance = random.Random(split)
-        images, annotations = [], []
+        images: list[dict[str, object]] = []
+        annotations: list[dict[str, object]] = []
         for image_id in range(1, count + 1):
             image = Image.new("RGB", chance.choice(_SIZES), (chance.randrange(90, 160),) * 3)
             for _ in range(chance.randint(1, 2)):

@@ -89,6 +89,7 @@ def _pyramid(config: Config, weights: str) -> BackboneWithFPN:
 def training_input(sample: Sample, flip_chance: float) -> tuple[torch.Tensor, Target]:
     """The image and its targets, mirrored by chance. The model resizes them, on the device."""
     image, boxes, masks = F.pil_to_tensor(sample.image), sample.boxes, sample.masks
+    assert masks is not None
     if torch.rand(()) < flip_chance:
         left, top, right, bottom = boxes.unbind(1)
         boxes = torch.stack([sample.image.width - right, top, sample.image.width - left, bottom], dim=1)

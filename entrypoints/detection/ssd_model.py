@@ -18,12 +18,17 @@ _BLOCKS = ((256, 2, 1), (256, 2, 1), (128, 2, 1), (128, 1, 0), (128, 1, 0))
 class SSD300(nn.Module):
     """From uint8 images (N x 3 x 300 x 300) to float32 offsets (N x 4 x 8732) and logits (N x classes x 8732)."""
 
+    mean: torch.Tensor
+    std: torch.Tensor
+
     def __init__(self, backbone: str, categories: int, backbone_weights: str) -> None:
         super().__init__()
         channels = _MAP_CHANNELS.get(backbone, _BOTTLENECK_MAP_CHANNELS)
         self.classes = categories + 1
         self.trunk = _trunk(backbone, backbone_weights)
-        self.blocks = nn.ModuleList(_block(*channels[index : index + 2], *block) for index, block in enumerate(_BLOCKS))
+        self.blocks = nn.ModuleList(
+            _block(channels[index], channels[index + 1], *block) for index, block in enumerate(_BLOCKS)
+        )
         self.offset_heads = _heads(channels, 4)
         self.class_heads = _heads(channels, self.classes)
         for part in (self.blocks, self.offset_heads, self.class_heads):

@@ -136,7 +136,7 @@ def _needs(spec: JobSpec) -> list[dict[str, int]]:
 
 def _quotas(account: Account, names: set[str]) -> dict[str, int]:
     """The API finds a quota only by a code that no table offers, so the list is read until all names are seen."""
-    limits = {}
+    limits: dict[str, int] = {}
     pages = impatient_client(account, "service-quotas").get_paginator("list_service_quotas")
     for page in pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100}):
         limits |= {quota["QuotaName"]: int(quota["Value"]) for quota in page["Quotas"] if quota["QuotaName"] in names}

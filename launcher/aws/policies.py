@@ -150,7 +150,7 @@ def role_policy(scope: Scope) -> Policy:
 
 def _pulling(scope: Scope) -> list[Policy | None]:
     image = EcrImage.parse(scope.image or "")
-    base = image and f"arn:{scope.partition}:ecr:{image.region}:{image.owner}:repository/{image.repository}"
+    base = f"arn:{scope.partition}:ecr:{image.region}:{image.owner}:repository/{image.repository}" if image else None
     return [
         _allow("SignInToEcr", ["ecr:GetAuthorizationToken"], ["*"]),
         _allow("PullImages", _PULL, [base, scope.repository]),

@@ -121,9 +121,9 @@ def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context,
             findings.refuse(
                 ("inputs", name), "a file system is reached through a VPC. Set aws.subnets and aws.security_groups."
             )
-    for key, uri in ((("checkpoints", "uri"), spec.checkpoints.uri), (("aws", "output_uri"), aws.output_uri)):
+    for place, uri in ((("checkpoints", "uri"), spec.checkpoints.uri), (("aws", "output_uri"), aws.output_uri)):
         if uri:
-            _check_s3_uri(uri, key, findings)
+            _check_s3_uri(uri, place, findings)
     if aws.bucket and not _S3_URI.fullmatch(f"s3://{aws.bucket.replace('/', ' ')}"):
         findings.refuse("aws.bucket", f"{aws.bucket!r} is not a bucket's name. Give the name alone, without s3://.")
     if "TrainingJobName" in aws.request:

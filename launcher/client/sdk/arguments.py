@@ -98,12 +98,13 @@ def estimator_for(kind: type[_Estimator], spec: JobSpec, plan: Plan, session: Se
 
 def _distribution(spec: JobSpec) -> dict[str, Any]:
     torchrun = {"torch_distributed": {"enabled": True}}
-    return {
+    by_name: dict[str, dict[str, Any]] = {
         "none": {},
         "ddp": torchrun,
         "smddp": {"smdistributed": {"dataparallel": {"enabled": True}}},
         "smp": {**torchrun, "smdistributed": {"modelparallel": {"enabled": True, "parameters": spec.model_parallel}}},
-    }[spec.distribution]
+    }
+    return by_name[spec.distribution]
 
 
 def channels(plan: Plan) -> dict[str, TrainingInput]:

@@ -34,7 +34,10 @@ class PyTorch(sagemaker.pytorch.PyTorch):
     """One that `attach` made has no spec, and is the SDK's estimator unchanged."""
 
     inputs: dict[str, TrainingInput]
+    checkpoint_s3_uri: Any
+    model_uri: str | None
     _draft: Draft | None = None
+    _our_checkpoints: Any
 
     @classmethod
     def from_draft(cls, draft: Draft, bundle: Bundle, session: sagemaker.Session) -> PyTorch:
@@ -91,7 +94,7 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             self.model_channel_name, self.model_uri = "model", None
         if draft.spec.uses_toolkit:
             return
-        start = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)
+        start: tuple[Any, Any, Any] = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)
         self.entry_point, self.distribution, self.container_entry_point = start
 
     def _stage(self, draft: Draft, name: str | None, *, for_many_jobs: bool) -> tuple[Plan, Claim]:
