@@ -18,6 +18,9 @@ SHARED_MACHINE_PORT_VARIABLE = "LAUNCH_SHARED_MACHINE_PORT"
 GRACE_VARIABLE = "LAUNCH_GRACE_SECONDS"
 DEFAULT_GRACE_SECONDS = 120
 
+# The folder in which ranks leave marks for their supervisor, such as that the loop has begun.
+SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
+
 # Exit code of a rank, and of a container, that was asked to stop and did not finish its training.
 STOPPED_EXIT_CODE = 143
 

@@ -13,7 +13,6 @@ from launcher.runtime.supervisor.failures import Failure
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.ranks import Rank
 
-SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
 _RUNTIME_INIT_SECONDS = 300
 
 

@@ -10,11 +10,11 @@ import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from launcher.runtime.layout import STOPPED_EXIT_CODE, Layout
+from launcher.runtime.layout import SIGNAL_VARIABLE, STOPPED_EXIT_CODE, Layout
 from launcher.runtime.supervisor.attempt import Attempt
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.credentials import read_secrets
-from launcher.runtime.supervisor.evidence import SIGNAL_VARIABLE, Evidence
+from launcher.runtime.supervisor.evidence import Evidence
 from launcher.runtime.supervisor.failures import Failure, FailureFile, SetupError, root_cause
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import script_inputs

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from launcher.runtime.layout import SIGNAL_VARIABLE
 from launcher.runtime.lines import format_event
-
-_SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
 
 
 def say(line: str) -> None:
@@ -33,5 +32,5 @@ class Report:
 
 
 def tell_supervisor(what: str) -> None:
-    if folder := os.environ.get(_SIGNAL_VARIABLE):
+    if folder := os.environ.get(SIGNAL_VARIABLE):
         Path(folder, what).touch()
