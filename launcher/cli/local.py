@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -64,23 +64,26 @@ def local(
 
 @contextmanager
 def stopping_on_signals(also: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Ctrl-C or SIGTERM stops the local jobs that run inside the block, and a second signal kills them."""
+    """Ctrl-C, SIGTERM or a hang-up stops the local jobs inside the block. A further Ctrl-C or SIGTERM kills them."""
     from launcher.local.cluster import stop_running
 
     asked = False
 
-    def stop(*_: object) -> None:
+    def stop(number: int, _: object) -> None:
         nonlocal asked
+        # One closed terminal may send two hang-ups: the shell's and the kernel's.
+        kill, asked = asked and number != signal.SIGHUP, True
         also()
-        if not stop_running(kill=asked):
+        if not stop_running(kill=kill):
             raise KeyboardInterrupt
-        # Not print, which the signal may have interrupted.
-        os.write(
-            2, b"\nKilling the job.\n" if asked else b"\nStopping: the job may save first. Ctrl-C again kills it.\n"
-        )
-        asked = True
+        notice = b"\nKilling the job.\n" if kill else b"\nStopping: the job may save first. Ctrl-C again kills it.\n"
+        # Not print, which the signal may have interrupted. The same Ctrl-C may have ended a reader such as `tee`.
+        with suppress(OSError):
+            os.write(2, notice)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+    before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     except KeyboardInterrupt:

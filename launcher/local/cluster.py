@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import logging
 import math
@@ -162,8 +163,10 @@ class Cluster:
                 for line in lines:
                     if self._on_line:
                         self._on_line(line)
-            except BrokenPipeError:
-                # The reader, such as `head`, has gone. The job still gets to save.
+            except OSError as error:
+                if not isinstance(error, BrokenPipeError) and error.errno != errno.EIO:
+                    raise
+                # The reader, such as `head`, or the terminal has gone. The job still gets to save.
                 self._on_line, self.stop = None, self.stop or Order("Stopped")
             return lines
 

@@ -1,5 +1,6 @@
 """Stops, kills, failures, interruptions and resumes, with real processes and signals."""
 
+import errno
 import json
 import signal
 import textwrap
@@ -81,10 +82,25 @@ def test_a_second_ctrl_c_kills(engine, tmp_path):
     assert (process.returncode, job.status().status) == (4, "Stopped")
 
 
-def test_a_reader_that_goes_away_stops_the_job_gracefully(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=["Ctrl-C that ends tee too", "hang-up"])
+def test_a_signal_lets_the_job_save_although_nobody_reads_any_more(tmp_path, number):
+    spec = plain_project(tmp_path / "job", SAVES_ON_SIGTERM)
+    # launch would inherit the deafness of a test run under nohup.
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with launching("local", spec, "--engine", "process") as (process, job):
+        signal.signal(signal.SIGHUP, before)
+        assert any("ready" in line for line in process.stdout)
+        process.stdout.close()
+        process.send_signal(number)
+        assert job.wait().status == "Stopped"
+    assert len(model_files(job, tmp_path)) == 1
+
+
+@pytest.mark.parametrize("code", [errno.EPIPE, errno.EIO], ids=["pipe", "terminal"])
+def test_a_reader_that_goes_away_stops_the_job_gracefully(tmp_path, code):
     def close_the_pipe(line):
         if "ready" in line.text:
-            raise BrokenPipeError
+            raise OSError(code, "gone")
 
     job = run(plain_project(tmp_path / "job", SAVES_ON_SIGTERM), on_line=close_the_pipe)
 
