@@ -47,6 +47,7 @@ class Attempt:
         self._terminate_at = self._kill_at = math.inf
 
         self.stopped_at: float | None = None
+        self.stopped_by: Failure | None = None  # the rank that began the stop, where the platform did not
         self.failures: list[Failure] = []
         self.endings: dict[str, Message] = {}
         self.lost: set[str] = set()
@@ -94,7 +95,7 @@ class Attempt:
         elif what == "stall":
             self._stalled(Failure(**message["failure"]))
         elif what == "stop":
-            self._stop(f"{sender} is stopping", tell=False)
+            self._stop(f"{sender} is stopping", tell=False, by=message["by"] and Failure(**message["by"]))
         elif what == "ended":
             self.endings[sender] = message
         elif what == "lost" and (sender in self._awaited() or (sender == self._host.names[0] and self._awaited())):
@@ -118,14 +119,14 @@ class Attempt:
         if not self.stopped_at:
             self._end_ranks(after=_REAL_CAUSE_SECONDS if failure.knock_on else 0, within=_WIND_DOWN_SECONDS)
 
-    def _stop(self, reason: str, *, tell: bool = True) -> None:
+    def _stop(self, reason: str, *, tell: bool = True, by: Failure | None = None) -> None:
         if self.stopped_at or any(not failure.knock_on for failure in self.failures):
             return
-        self.stopped_at = time.monotonic()
+        self.stopped_at, self.stopped_by = time.monotonic(), by
         grace = self._host.grace_seconds
         self._console.say(f"{reason}; the ranks have {grace:g} s to save and leave")
         if tell:
-            self._peers.tell("stop")
+            self._peers.tell("stop", by=by and asdict(by))
         # A moment is kept back to say who did not make it.
         self._terminate_at, self._kill_at = self.stopped_at, self.stopped_at + grace - min(1.0, grace / 20)
 
@@ -145,7 +146,8 @@ class Attempt:
 
     def _judge(self, rank: Rank) -> None:
         if rank.exit_code == STOPPED_EXIT_CODE and not rank.signalled_at:
-            self._stop(f"rank {rank.number} has stopped")
+            message = f"exited with code {STOPPED_EXIT_CODE}, as after SIGTERM, but the job was not told to stop"
+            self._stop(f"rank {rank.number} has stopped", by=Failure(self._host.name, message, rank=rank.number))
         failure = postmortem.examine(rank, self._host, self._kills_at_start)
         if self.stopped_at:
             # However a rank leaves now, it was asked to. Only an error of its own, such as a failed save, is one.

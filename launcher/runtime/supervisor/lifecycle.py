@@ -145,6 +145,9 @@ def _conclude(host: Host, attempt: Attempt, evidence: Evidence, stop: _StopSigna
         return _fail(cause, console)
     if finished:
         return 0
+    if attempt.stopped_by and not stop.received_at:
+        # A platform that asked for no stop takes this exit code for a failure, and shows the file.
+        FailureFile(host.layout).write(attempt.stopped_by)
     console.say("stopped")
     return STOPPED_EXIT_CODE
 

@@ -65,8 +65,11 @@ def test_a_stop_on_one_host_stops_all_whatever_the_handlers_exit_with(tmp_path, 
 
 
 def test_the_stopped_exit_code_of_a_rank_is_a_stop(tmp_path):
-    job = Cluster(tmp_path, {"train.py": "raise SystemExit(143)"}, hosts=2).run(expect=STOPPED_EXIT_CODE)
+    script = "import os, time\ntime.sleep(600 * (os.environ['SM_CURRENT_HOST'] == 'algo-1'))\nraise SystemExit(143)"
+    job = Cluster(tmp_path, {"train.py": script}, hosts=2).run(expect=STOPPED_EXIT_CODE)
     assert not job.events("failure")
+    assert job[0].failure == job[1].failure
+    assert "not told to stop (rank 1 on algo-2)" in job[0].failure
 
 
 def test_a_loop_that_had_ended_completes_in_spite_of_sigterm(tmp_path):
