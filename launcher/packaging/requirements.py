@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from launcher.errors import SpecError
 from launcher.spec.model import JobSpec
@@ -15,6 +17,11 @@ from launcher.spec.paths import is_wheel_path
 _COMMENT = re.compile(r"(^|\s)#.*")
 _PATH_OPTION = re.compile(r"(-r|--requirement|-c|--constraint|-f|--find-links|-e|--editable)[ =]*(.+)")
 _FILE_URL = re.compile(r"^([\w.-]+\s*@\s*)?file:(//)?")
+# What is named, its extras, and a marker or options such as --hash.
+_PARTS = re.compile(r"(.*?)(\[[^\]]*\])?(\s*;.*|\s+--.*)?", re.DOTALL)
+# conda's `torch=2.9`, and the `<3` that YAML splits off `[torch>=2,<3]`.
+_MISWRITTEN = re.compile(r"\w[\w.-]*\s*=[^=]|[<>=!]|~=")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 # Ships a file or folder, and gives its name in the bundle.
 Ship = Callable[[str], str]
@@ -23,52 +30,74 @@ Ship = Callable[[str], str]
 @dataclass
 class Requirements:
     listed: list[str] = field(default_factory=list)  # from the spec's list
-    lines: list[str] = field(default_factory=list)  # from a file, whose options only `pip -r` takes
+    lines: list[str] = field(default_factory=list)  # for a file: only `pip -r` takes options
     wheels: list[str] = field(default_factory=list)
 
 
 def gather_requirements(spec: JobSpec, ship: Ship) -> Requirements:
     found = Requirements()
-    if isinstance(spec.requirements, list):
-        found.wheels = [ship(each) for each in spec.requirements if is_wheel_path(each)]
-        found.listed = [each for each in spec.requirements if not is_wheel_path(each)]
+    if not isinstance(spec.requirements, list):
+        file = Path(spec.requirements or f"{spec.source}/requirements.txt")
+        for folders, line in _file_lines(spec, file, ()) if file.is_file() else ():
+            _add(found, spec, folders, line, ship, found.lines)
         return found
-    file = Path(spec.requirements or f"{spec.source}/requirements.txt")
-    if file.is_file():
-        for folder, line in _lines(spec, file, ()):
-            _add(found, spec, folder, line, ship)
+    for index, each in enumerate(spec.requirements):
+        if is_wheel_path(each):
+            found.wheels.append(ship(each))
+            continue
+        for folders, line in _expanded(spec, spec._origins.of(("requirements", index)).folders, each.strip(), ()):
+            _add(found, spec, folders, line, ship, found.lines if each.startswith("-") else found.listed)
     return found
 
 
-def _lines(spec: JobSpec, file: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, str]]:
-    """Each line with its file's folder, those of `-r` files included."""
+def _file_lines(spec: JobSpec, file: Path, above: tuple[Path, ...]) -> Iterator[tuple[Sequence[Path], str]]:
     try:
-        text = file.read_text("utf-8-sig")
+        data = file.read_bytes()
+        # PowerShell writes `pip freeze > requirements.txt` as UTF-16.
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text. Save it as UTF-8"
         raise SpecError([spec.problem("requirements", f"cannot read {file}: {reason}.")]) from None
-    for raw in text.replace("\\\n", " ").splitlines():
-        line = _COMMENT.sub("", raw).strip()
-        option = _PATH_OPTION.fullmatch(line)
-        if option and option[1] in ("-r", "--requirement") and "://" not in line:
-            if (inner := (file.parent / option[2]).resolve()) not in (*above, file.resolve()):
-                yield from _lines(spec, inner, (*above, file.resolve()))
-        elif line:
-            yield file.parent, line
+    for raw in re.sub(r"\\\r?\n", " ", text).splitlines():
+        yield from _expanded(spec, [file.parent], _COMMENT.sub("", raw).strip(), (*above, file.resolve()))
 
 
-def _add(found: Requirements, spec: JobSpec, folder: Path, line: str, ship: Ship) -> None:
+def _expanded(
+    spec: JobSpec, folders: Sequence[Path], line: str, above: tuple[Path, ...]
+) -> Iterator[tuple[Sequence[Path], str]]:
+    """The line, or those of its `-r` file, each with the folders that its paths are relative to."""
     option = _PATH_OPTION.fullmatch(line)
-    target = _FILE_URL.sub("", option[2] if option else line)
-    if "://" in target or not (option or is_wheel_path(target) or target.startswith((".", "/"))):
-        found.lines.append(line)
+    if option and option[1] in ("-r", "--requirement") and "://" not in line:
+        if (inner := Path(_locate(spec, folders, option[2], line)).resolve()) not in above:
+            yield from _file_lines(spec, inner, above)
+    elif line:
+        yield folders, line
+
+
+def _add(found: Requirements, spec: JobSpec, folders: Sequence[Path], line: str, ship: Ship, plain: list[str]) -> None:
+    """A line that names nothing on this machine goes to `plain`."""
+    if _MISWRITTEN.match(line):
+        advice = "Pin a version with ==, and inside [ ] quote one that has a comma."
+        raise SpecError([spec.problem("requirements", f"pip cannot read {line!r}. {advice}")])
+    option = _PATH_OPTION.fullmatch(line)
+    named, extras, rest = _PARTS.fullmatch(option[2] if option else line).groups("")  # type: ignore[union-attr]
+    written = unquote(_FILE_URL.sub("", named)) if _FILE_URL.match(named) else named
+    is_path = option or written != named or written.startswith((".", "/")) or written.endswith(_ARCHIVES)
+    if not is_path or "://" in written or "${" in written:
+        plain.append(line)
         return
-    written, extras = re.fullmatch(r"(.*?)(\[[^\]]*\])?", target).groups("")  # type: ignore[union-attr]
-    candidates = [os.path.abspath(Path(base, written)) for base in (folder, spec.source)]
+    name = ship(_locate(spec, folders, written, line))
+    # pip alone decides whether a marker holds.
+    is_wheel = is_wheel_path(name) and not rest
+    if is_wheel:
+        found.wheels.append(name)
+    if extras or not is_wheel:
+        found.lines.append(f"{option[1] + ' ' if option else ''}./{name}{extras}{rest}")
+
+
+def _locate(spec: JobSpec, folders: Sequence[Path], written: str, line: str) -> str:
+    candidates = [os.path.abspath(Path(folder, written)) for folder in (*folders, spec.source)]
     path = next(filter(os.path.exists, candidates), None)
     if path is None:
         raise SpecError([spec.problem("requirements", f"{line!r} names {candidates[0]}, which does not exist.")])
-    if is_wheel_path(path):
-        found.wheels.append(ship(path))
-    else:
-        found.lines.append(f"{option[1] + ' ' if option else ''}./{ship(path)}{extras}")
+    return path

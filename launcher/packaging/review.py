@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from pathlib import Path
 
 from launcher.packaging.bundle import Bundle
+from launcher.packaging.scripts import module_files
 from launcher.plan.findings import Findings
 from launcher.spec.model import JobSpec
 
@@ -35,13 +35,17 @@ def review(spec: JobSpec, bundle: Bundle) -> Findings:
             have = ", ".join(spec.inputs) or "none"
             findings.warn("inputs", f"{where} reads SM_CHANNEL_{channel}, and the spec's inputs are: {have}.")
     _review_options(spec, bundle, findings)
-
-    for module in sorted(name for name in script.imports if "." not in name and name != "launcher"):
-        stem = posixpath.join(posixpath.dirname(entrypoint), module)
-        for name in (f"{stem}.py", f"{stem}/__init__.py"):
-            if name not in names and os.path.isfile(f"{spec.source}/{name}"):
-                findings.warn("source", f"{name} is imported, but ignored, so it does not ship. Name it under include.")
+    _review_imports(spec, bundle, findings)
     return findings
+
+
+def _review_imports(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:
+    # On macOS the class in `from net import Model` would pass for the file net/model.py.
+    shipped = {file.name.casefold() for file in bundle.files}
+    for module in sorted(name for name in bundle.script.imports if name.partition(".")[0] != "launcher"):
+        for name in module_files(module, bundle.code.entrypoint):
+            if name.casefold() not in shipped and os.path.isfile(f"{spec.source}/{name}"):
+                findings.warn("source", f"{name} is imported, but ignored, so it does not ship. Name it under include.")
 
 
 def _review_options(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:

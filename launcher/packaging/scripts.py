@@ -7,7 +7,7 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.packaging.metric_names import MetricNames
@@ -23,6 +23,7 @@ class Option:
     flags: list[str]
     keywords: dict[str, ast.expr]
     where: str
+    conditional: bool = False  # of a subcommand, or one of several that exclude each other
 
     def literal(self, keyword: str) -> object:
         try:
@@ -60,13 +61,17 @@ def read_scripts(entrypoint: str, paths: Mapping[str, str]) -> ScriptFacts:
     seen = set(waiting)
     while waiting:
         name = waiting.pop(0)
-        for module in _read(name, Path(paths[name]), facts):
-            for root in {"", posixpath.dirname(entrypoint)}:
-                stem = posixpath.join(root, *module.split("."))
-                found = {f"{stem}.py", f"{stem}/__init__.py"} & paths.keys() - seen
-                seen |= found
-                waiting += sorted(found)
+        for module in sorted(_read(name, Path(paths[name]), facts)):
+            found = [file for file in module_files(module, entrypoint) if file in paths and file not in seen]
+            seen.update(found)
+            waiting += found
     return facts
+
+
+def module_files(module: str, entrypoint: str) -> list[str]:
+    """The names that an imported module could have in the bundle."""
+    stems = {posixpath.join(root, *module.split(".")) for root in ("", posixpath.dirname(entrypoint))}
+    return [name for stem in sorted(stems) for name in (f"{stem}.py", f"{stem}/__init__.py")]
 
 
 def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
@@ -79,6 +84,8 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         facts.syntax_errors.append(f"{name}:{getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}")
         return set()
     modules = set()
+    options: list[tuple[str, Option]] = []
+    conditional = set()
     for node in ast.walk(tree):
         facts.metrics.note(node)
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -86,10 +93,14 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             if channel := _CHANNEL_VARIABLE.fullmatch(node.value):
                 facts.channels.setdefault(channel[1], f"{name}:{node.lineno}")
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            if getattr(node.value.func, "attr", None) in ("add_parser", "add_mutually_exclusive_group"):
+                conditional.add(ast.unparse(node.targets[0]))
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_argument":
             flags = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
             keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
-            facts.options.append(Option(flags, keywords, f"{name}:{node.lineno}"))
+            options.append((ast.unparse(node.func.value), Option(flags, keywords, f"{name}:{node.lineno}")))
+    facts.options += [replace(option, conditional=parser in conditional) for parser, option in options]
     facts.imports |= modules
     return modules
 

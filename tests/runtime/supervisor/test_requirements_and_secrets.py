@@ -137,10 +137,11 @@ def test_a_shared_machine_gets_wheels_aside_and_is_told_what_it_lacks(tmp_path):
         "more.txt": "absent-one==2 \\\n  --hash=sha256:00\nwindows-only; os_name == 'nt'\n-r requirements.txt\n",
         "mine-1.0-py3-none-any.whl": wheel("mine", ["absent-two", "boto3", "optional; extra == 'all'"]),
     }
-    code = {"requirements": ["PyYAML", "boto3<1"], "requirements_file": "requirements.txt", "wheels": [list(files)[3]]}
+    listed = ["PyYAML", "far @ http://127.0.0.1:9/far.whl", "boto3<1"]
+    code = {"requirements": listed, "requirements_file": "requirements.txt", "wheels": [list(files)[3]]}
     job = Cluster(tmp_path, files, code=code).run()
     assert f"[rank 0] {job[0].layout.root}/packages/mine.py" in job.output
-    assert f": boto3<1 (found {boto3.__version__}), absent-one==2, absent-two. " in job.output
+    assert f": {listed[1]}, boto3<1 (found {boto3.__version__}), absent-one==2, absent-two. " in job.output
 
 
 def test_a_secret_reaches_the_script_and_nothing_else(tmp_path, secrets_manager):
