@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.aws.account import Account
@@ -21,6 +22,7 @@ from launcher.plan.locations import Locations
 from launcher.plan.model import Context, Plan
 from launcher.plan.names import job_name
 from launcher.runtime.record import Code
+from launcher.spec.layers import file_layer
 from launcher.spec.load import load_spec
 from launcher.spec.model import JobSpec
 from launcher.spec.substitute import resolve, resolve_text
@@ -81,11 +83,14 @@ def validate(path: Path, overrides: Sequence[str] = ()) -> None:
     except SpecError as error:
         problems += error.problems
     try:
-        load(path, overrides, local=True)
+        if "local" in file_layer(path).values or any(text.startswith(("local.", "local=")) for text in overrides):
+            load(path, overrides, local=True)
     except SpecError as error:
         known = {(problem.where, problem.key) for problem in problems}
         problems += [
-            each for each in error.problems if each.key.startswith("local.") and (each.where, each.key) not in known
+            each if each.key.startswith("local.") else replace(each, message=f"with local: merged in, {each.message}")
+            for each in error.problems
+            if (each.where, each.key) not in known
         ]
     if problems:
         raise SpecError(problems)

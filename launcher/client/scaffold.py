@@ -58,16 +58,24 @@ def _spec_for(facts: ScriptFacts, script: Path, folder: Path, channels: list[str
     lines += ["", "resources:", "  instance_type: ml.g5.xlarge", "  instance_count: 1"]
     if channels:
         lines += ["", "inputs:", *(f"  {name}: s3://${{bucket}}/datasets/{name}/" for name in channels)]
-    options = {_key(option): option for option in facts.options if option.flags}
-    if options:
-        lines += ["", "hyperparameters:", *(f"  {_option_line(key, option)}" for key, option in options.items())]
+    if options := _option_lines(facts, script.name):
+        lines += ["", "hyperparameters:", *(f"  {line}" for line in options)]
     if channels:
         lines += ["", "local:", "  inputs:", *(f"    {name}: data/{name}" for name in channels)]
     return "\n".join(lines) + "\n"
 
 
-def _key(option: Option) -> str:
-    return max(option.flags, key=len).lstrip("-")
+def _option_lines(facts: ScriptFacts, script: str) -> list[str]:
+    """An imported module may have a parser of its own, so its options count only where no other file has any."""
+    options = [(option.where.rpartition(":")[0], option) for option in facts.options if option.flags]
+    one_file = len({file for file, _ in options}) == 1
+    lines: dict[str, str] = {}
+    for file, option in options:
+        key = max(option.flags, key=len).lstrip("-")
+        applies = (one_file or file == script) and not option.conditional
+        doubt = f"# {_yaml(key)} may not apply to every run: see {_yaml(file)}."
+        lines.setdefault(key, _option_line(key, option) if applies else doubt)
+    return list(lines.values())
 
 
 def _option_line(key: str, option: Option) -> str:

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import launcher
-from launcher.client.prepare import load
+from launcher.client.prepare import load, validate
 from launcher.client.scaffold import from_script
+from launcher.errors import SpecError
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 
 SCRIPT = """\
@@ -71,6 +72,14 @@ def test_validate_reports_every_file_and_the_local_section(tmp_path):
     assert f"{good}: ok" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_validate_checks_the_rest_of_the_spec_against_the_local_cluster(tmp_path):
+    text = "entrypoint: train.py\nscaling: {global_batch: 64}\n"
+    with pytest.raises(SpecError, match=r"job.yaml:2: scaling.global_batch: with local: merged in, 64 does not divide"):
+        validate(write_project(tmp_path, text + "local: {resources: {instance_count: 3}}"))
+    cloud_only = "inputs: {a: {efs: fs-0123456789, path: /a}}\naws: {subnets: [subnet-1], security_groups: [sg-1]}"
+    validate(write_project(tmp_path, text + cloud_only))
+
+
 def test_init_from_a_script_reads_its_options_and_channels(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     launch("init", tmp_path, "--from", tmp_path / "train.py")
@@ -84,6 +93,23 @@ def test_init_from_a_script_reads_its_options_and_channels(tmp_path):
 def test_init_from_a_script_with_no_default_to_pass_writes_a_valid_spec(tmp_path):
     (tmp_path / "train.py").write_text("import argparse\nargparse.ArgumentParser().add_argument('--out')")
     assert load(from_script(tmp_path, tmp_path / "train.py")[0]).hyperparameters == {}
+
+
+def test_init_passes_no_option_that_the_scripts_parser_would_refuse(tmp_path):
+    (tmp_path / "train.py").write_text("""\
+import argparse, model
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=0.1)
+length = parser.add_mutually_exclusive_group()
+length.add_argument("--epochs", type=int, default=1000)
+length.add_argument("--steps", type=int, default=9000)
+""")
+    (tmp_path / "model.py").write_text("""\
+if __name__ == "__main__":
+    parser.add_argument("--lr", type=float, default=5.0)
+    parser.add_argument("--repeats", type=int, default=3)
+""")
+    assert load(from_script(tmp_path, tmp_path / "train.py")[0]).hyperparameters == {"lr": 0.1}
 
 
 def test_init_overwrites_nothing(tmp_path):
