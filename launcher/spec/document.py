@@ -16,6 +16,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
 
+_BACKSLASHES = "Put a value with backslashes in single quotes."
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}|(0o[0-7]{1,100}|0x[0-9a-fA-F]{1,100})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]{1,100}(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -61,6 +62,9 @@ def parse(source: bytes | str, name: str) -> Document:
         raise SpecError([Problem(f"{name}:{line}", "", message)]) from None
     except yaml.MarkedYAMLError as error:
         raise SpecError([_syntax_problem(error, name)]) from None
+    except (ValueError, OverflowError):
+        # PyYAML passes the digits of a \U escape to chr() unchecked.
+        raise SpecError([Problem(name, "", f"a \\U escape names no character. {_BACKSLASHES}")]) from None
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, name: str) -> Problem:
@@ -77,7 +81,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, name: str) -> Problem:
     elif "${" in snippet:
         advice = "Inside [ ] or { }, a value with ${...} needs quotes."
     elif "escape" in (error.problem or ""):
-        advice = "Put a value with backslashes in single quotes."
+        advice = _BACKSLASHES
     opened = error.context_mark
     context = f" {error.context} from line {opened.line + 1}" if opened and opened.line != mark.line else ""
     return Problem(f"{name}:{mark.line + 1}", "", f"not valid YAML: {error.problem}{context}. {advice}")
@@ -141,6 +145,8 @@ class _Builder:
         self._count(len(path), getattr(event, "value", ""))
         value: Any
         if isinstance(event, yaml.ScalarEvent):
+            if "\0" in event.value:
+                raise self._refusal(f"\\0 is a NUL, which no path, argument or variable can hold. {_BACKSLASHES}")
             value = event.value if event.style or event.tag else scalar(event.value)
         else:
             value = self._sequence(path) if isinstance(event, yaml.SequenceStartEvent) else self._mapping(path)

@@ -95,6 +95,12 @@ def _merge(base: dict[str, Any], over: dict[str, Any], path: KeyPath, source: Or
     for key, value in over.items():
         here = (*path, key)
         if path == ("inputs",):
+            if isinstance(value, str) and isinstance(base.get(key), dict) and "uri" in base[key]:
+                # The shorthand names only the place, so `mode` and `sharded` stay.
+                base[key]["uri"] = value
+                origins.known.pop((*here, "uri"), None)
+                origins.known[here] = source.of(here)
+                continue
             _prepare_input(base, key, value)
         if value is None and path[:1] not in (("hyperparameters",), ("model_parallel",)):
             base.pop(key, None)

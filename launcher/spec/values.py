@@ -39,7 +39,7 @@ def _check_interval(value: Any) -> Any:
 def _check_regex(pattern: str) -> str:
     try:
         groups = re.compile(pattern).groups
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise ValueError(f"not a regular expression: {error}.") from None
     if not groups:
         raise ValueError(r"needs a group round the number, as in 'loss=(\S+)'.")

@@ -93,6 +93,13 @@ def test_a_mapping_refines_an_input_and_another_source_replaces_it(spec_of, tmp_
     assert spec_of(text, local=True).inputs["train"].uri == str(tmp_path)
 
 
+def test_a_new_place_for_an_input_keeps_it_sharded(spec_of, problems_of, tmp_path):
+    text = "inputs: {train: {uri: 's3://data/x/', sharded: true}}\nlocal: {inputs: {train: PLACE}}\n"
+    moved = spec_of(text.replace("PLACE", "."), local=True).inputs["train"]
+    assert (moved.uri, moved.sharded) == (str(tmp_path), True)
+    assert problems_of(text, local=True)[0].startswith("job.yaml:3: local.inputs.train: no such file")
+
+
 def test_a_path_in_set_is_relative_to_where_it_was_typed(spec_of, tmp_path, monkeypatch):
     (tmp_path / "elsewhere/data").mkdir(parents=True)
     (tmp_path / "data").mkdir()
@@ -145,6 +152,9 @@ local:
         ("resources: {max_run: 12 parsecs}\n", "is not a duration"),
         ("resources: {fallback: [{instance_cont: 2}]}\n", "resources.fallback[0].instance_cont: unknown key. Did you"),
         ("resources: 3\n", "must be a mapping"),
+        ('source: "runs\\01/a"\n', "job.yaml:2: \\0 is a NUL"),
+        ('name: "\\UFFFFFFFF"\n', "names no character"),
+        ("metrics: {a: '(a{99999999999999999999})'}\n", "not a regular expression"),
         ("spot: yes\n", "Write true, false"),
         ("args: --amp\n", "must be a list"),
         ("args: [a, [b]]\n", "args[1]: must be text"),
