@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from launcher.errors import UsageError
 from launcher.local.folder import path_of
 from launcher.packaging.contents import list_files, walk
 from launcher.runtime.layout import Layout
+
+logger = logging.getLogger(__name__)
 
 # Up to this size each host gets a copy of its own, which it may change as it could on SageMaker.
 COPIED_BYTES = 256 * 2**20
@@ -83,12 +86,15 @@ def _is_small(source: Path) -> bool:
 def _download(client: Any, channel: str, uri: str, folder: Path) -> None:
     bucket, _, prefix = uri.removeprefix("s3://").partition("/")
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    keys = [item["Key"] for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+    items = [item for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+    keys = [item["Key"] for item in items]
     if not keys:
         raise UsageError(f"inputs.{channel}: nothing is stored under {uri}. Check the bucket and the prefix.")
     names = {key: _file_name(key, prefix) for key in keys}
     if outside := [key for key, name in names.items() if ".." in name.parts]:
         raise UsageError(f"inputs.{channel}: the key {outside[0]} would leave the channel's folder. Rename it.")
+    megabytes = sum(item["Size"] for item in items) / 1e6
+    logger.info("inputs.%s: downloading %s MB from %s.", channel, f"{megabytes:,.1f}", uri)
 
     def download(key: str) -> None:
         path = folder / names[key]

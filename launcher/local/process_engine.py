@@ -18,7 +18,9 @@ from launcher.errors import ServiceError, UsageError
 from launcher.local.engine import Host, host_name
 from launcher.local.folder import path_of
 from launcher.plan.model import Plan
-from launcher.runtime.layout import ROOT_VARIABLE, SHARED_MACHINE_PORT_VARIABLE, Layout
+from launcher.runtime.layout import DEFAULT_ROOT, ROOT_VARIABLE, SHARED_MACHINE_PORT_VARIABLE, Layout
+from launcher.spec.origins import KeyPath, dotted
+from launcher.spec.substitute import CONTAINER_KEYS, map_leaves
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,16 @@ def check_toolkit_is_installed() -> None:
         )
 
 
+def _warn_of_container_path(path: KeyPath, text: str) -> None:
+    if f"{DEFAULT_ROOT}/" in text:
+        logger.warning(
+            "%s names %s, which the process engine keeps elsewhere. Use ${checkpoint_dir}, ${model_dir} or "
+            "${channel:NAME}, or --engine docker.",
+            dotted(path),
+            DEFAULT_ROOT,
+        )
+
+
 class ProcessEngine:
     name = "process"
 
@@ -61,6 +73,7 @@ class ProcessEngine:
             logger.warning("under the toolkit, the process engine neither installs nor checks the requirements.")
         if plan.request.get("EnableNetworkIsolation"):
             logger.warning("the process engine cannot enforce aws.network_isolation. --engine docker does.")
+        map_leaves({key: plan.record.spec[key] for key in CONTAINER_KEYS}, _warn_of_container_path)
 
     def address(self, index: int) -> str:
         # AWS's toolkit waits until every host's name resolves.

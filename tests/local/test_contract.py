@@ -180,7 +180,7 @@ def names():
 
 
 def test_without_docker_auto_takes_processes_and_docker_is_refused(tmp_path, monkeypatch, caplog):
-    spec = plain_project(tmp_path / "job", "")
+    spec = plain_project(tmp_path / "job", "", "hyperparameters: {saves: /opt/ml/checkpoints}")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/sh").symlink_to(shutil.which("sh"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -189,6 +189,7 @@ def test_without_docker_auto_takes_processes_and_docker_is_refused(tmp_path, mon
         assert run(spec, engine="auto").status().status == "Completed"
 
     assert "Taking the process engine, because there is no `docker` command" in caplog.text
+    assert "hyperparameters.saves names /opt/ml, which the process engine keeps elsewhere" in caplog.text
     assert "no `docker` command" in launch("local", spec, "--engine", "docker", expect=3).stderr
 
 

@@ -30,7 +30,8 @@ def keys(standin):
     return [item["Key"] for item in standin.client("s3").list_objects_v2(Bucket=standin.bucket)["Contents"]]
 
 
-def test_s3_inputs_are_matched_and_dealt_by_key_and_nothing_is_written_back(standin, tmp_path):
+def test_s3_inputs_are_matched_and_dealt_by_key_and_nothing_is_written_back(standin, tmp_path, caplog):
+    caplog.set_level("INFO", "launcher")
     for key in ("set/part-1", "set/part-2", "set/deep/part-3", "set/empty/"):
         standin.client("s3").put_object(Bucket=standin.bucket, Key=key, Body=b"x")
     root, before = f"s3://{standin.bucket}", keys(standin)
@@ -50,6 +51,7 @@ def test_s3_inputs_are_matched_and_dealt_by_key_and_nothing_is_written_back(stan
     assert seen_by(job, 0) == both | {"dealt": ["deep/part-3", "part-2"]}
     assert seen_by(job, 1) == both | {"dealt": ["part-1"]}
     assert keys(standin) == before
+    assert f"inputs.dealt: downloading 0.0 MB from {root}/set/." in caplog.text
 
 
 @pytest.mark.parametrize(("key", "message"), [("other", "nothing is stored"), ("set/../../out", "would leave")])
