@@ -107,6 +107,26 @@ def test_state_comes_back_with_its_types_as_it_was_at_the_snapshot(tmp_path):
     assert "tensors/too" not in TensorFile(tmp_path / "tensors.safetensors")
 
 
+def test_a_fused_optimizer_goes_on_exactly_beside_channels_last_weights(tmp_path):
+    def train(weight, steps, state=None):
+        optimizer = torch.optim.Adam([weight], fused=True)
+        if state:
+            optimizer.load_state_dict(state)
+        for _ in range(steps):
+            weight.grad = weight.sin()
+            optimizer.step()
+        return optimizer.state_dict()
+
+    undisturbed = torch.arange(24.0).view(2, 3, 2, 2).to(memory_format=torch.channels_last)
+    resumed, snapshot = undisturbed.clone(), Snapshot(0)
+    train(undisturbed, 2)
+    snapshot.take({}, {"optimizer": train(resumed, 1), "view": torch.arange(6.0)[::2].expand(2, 3)})
+    restored = write(snapshot, tmp_path)
+    train(resumed, 1, restored.load("optimizer", None))
+    assert resumed.equal(undisturbed)
+    assert restored.load("view", None).add_(1).tolist() == [[1, 3, 5]] * 2
+
+
 def test_tensor_files_agree_with_the_safetensors_package(tmp_path):
     tensors = {name: torch.arange(3).to(dtype) for name, dtype in DTYPES.items()}
     snapshot = Snapshot(0)

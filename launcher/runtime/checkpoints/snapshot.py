@@ -47,7 +47,7 @@ class Snapshot:
             # Tied weights are stored once.
             name = names.setdefault(_identity(tensor), path)
             common[name] = tensor
-            return {"kind": "tensor", "name": name, "on_device": not tensor.is_cpu}
+            return {"kind": "tensor", "name": name, "on_device": not tensor.is_cpu, "stride": tensor.stride()}
 
         encoded = {name: tree.encode(state, name, set_apart) for name, state in states.items()}
         self._document = {**facts, "state": encoded}

@@ -57,9 +57,17 @@ class Restored:
         def fetch(node: tree.Node) -> torch.Tensor:
             if node["kind"] == "sharded":
                 return shards[node["name"]]
-            return common[node["name"]].to(device if node["on_device"] else None)
+            return _laid_out(common[node["name"]], node["stride"]).to(device if node["on_device"] else None)
 
         return tree.decode(self._states[name], fetch)
+
+
+def _laid_out(tensor: torch.Tensor, stride: list[int]) -> torch.Tensor:
+    """An optimizer takes its state as it comes, and a fused step needs it laid out like the channels-last weights."""
+    if tensor.numel() < 2 or list(tensor.stride()) == stride:
+        return tensor
+    # empty_like keeps the order of the dimensions, and closes the gaps and overlaps of a view.
+    return torch.empty_like(tensor.new_empty_strided(tensor.shape, stride)).copy_(tensor)
 
 
 def _sharded(node: Any) -> Iterator[tree.Node]:
