@@ -111,6 +111,16 @@ def test_a_checkpoint_of_something_else_is_refused(copy_of, change, message):
     assert stored_steps(run) == [9, 10, 11, 12]
 
 
+def test_shards_that_could_not_be_restored_are_refused_before_the_first_step(tmp_path):
+    hybrid = """
+mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1, 2), mesh_dim_names=("copies", "shards"))
+state["other"] = torch.distributed.fsdp.fully_shard(nn.Linear(2, 2), mesh=mesh)
+"""
+    failed = Run(tmp_path, before=hybrid).start(2).finish(1)
+    assert "state other/weight lies on a device mesh of shape (1, 2)" in failed.log
+    assert not failed.events("loop")
+
+
 def test_a_newer_format_is_refused_and_not_skipped(copy_of):
     run = copy_of()
     file_of(run, 12, "manifest.json").write_text(json.dumps({"format": 2}))

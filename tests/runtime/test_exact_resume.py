@@ -163,6 +163,22 @@ def test_a_duration_saves_at_steps_that_all_ranks_agree_on(tmp_path, undisturbed
     assert largest_difference(run.start(2).finish().weights(), undisturbed(2).weights()) == 0
 
 
+def test_state_may_be_one_object_of_the_scripts_own_that_holds_shards_and_gathers(tmp_path, undisturbed):
+    trainer = """
+class Trainer:
+    def state_dict(self):
+        return {"net": net.state_dict(), "sgd": optimizer.state_dict(), "ranks": job.gather(job.rank)}
+    def load_state_dict(self, saved):
+        net.load_state_dict(saved["net"]), optimizer.load_state_dict(saved["sgd"])
+        assert saved["ranks"] == [0, 1]
+state = {"trainer": Trainer(), "schedule": schedule}
+"""
+    for shard, reference in ((True, undisturbed(2, shard=True)), (False, undisturbed(2))):
+        run = Run(tmp_path / str(shard), shard=shard, before=trainer)
+        run.interrupt("term:3", 2)
+        assert largest_difference(run.start(2).finish().weights(), reference.weights()) == 0
+
+
 @pytest.mark.parametrize("sync", ["managed", "direct"])
 def test_a_sharded_model_resumes_exactly_and_goes_from_two_ranks_to_three(tmp_path, undisturbed, sync):
     run = Run(tmp_path, sync=sync, shard=True)

@@ -54,9 +54,11 @@ class Saver:
 
     def save(self, step: int, facts: Mapping[str, Any], *, milestone: bool) -> None:
         start = time.monotonic()
+        # On every rank, as a state_dict may gather from the others.
+        states = self._state.capture()
         if self._writes:
             self.wait()
-            self._snapshot.take(facts, self._state.capture())
+            self._snapshot.take(facts, states)
         else:
             tell_supervisor("saved")
         self._last_save = time.monotonic()

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from launcher.runtime.checkpoints import tree
+from launcher.runtime.checkpoints.manifest import CheckpointError
 from launcher.runtime.checkpoints.snapshot import is_sharded
 from launcher.runtime.training.models import differences, unwrap
 from launcher.runtime.training.restore import Restored
@@ -41,7 +43,7 @@ class State:
             for key, parameter in model.named_parameters()
         }
         self.trained = [path for path, parameter in parameters.items() if parameter.requires_grad]
-        self.mesh = next((each.device_mesh for each in parameters.values() if is_sharded(each)), None)
+        self.mesh: Any = None  # that of the sharded tensors, once `rehearse` has found any
         if not self._all((Schedule, LRScheduler)):
             for name, optimizer in self._all(Optimizer).items():
                 if "initial_lr" in optimizer.param_groups[0]:
@@ -60,7 +62,17 @@ class State:
     def rehearse(self) -> None:
         """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
         for name, state in self.capture().items():
-            tree.encode(state, name, lambda path, tensor: {})
+            tree.encode(state, name, self._note_mesh)
+
+    def _note_mesh(self, path: str, tensor: Any) -> tree.Node:
+        if is_sharded(tensor):
+            self.mesh = tensor.device_mesh
+            if self.mesh.shape != (dist.get_world_size(),):
+                raise CheckpointError(
+                    f"state {path} lies on a device mesh of shape {self.mesh.shape}. A checkpoint holds only tensors "
+                    "that are sharded one way over all ranks, as job.wrap(model, shard=...) makes them."
+                )
+        return {}
 
     def restore(self, checkpoint: Restored, device: torch.device) -> None:
         saved = sorted(name for name in checkpoint.names if not name.startswith("@"))
