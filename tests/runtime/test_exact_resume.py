@@ -116,6 +116,23 @@ def test_changed_optimizer_and_scheduler_settings_take_effect(tmp_path):
     assert "schedule/gamma changed from 0.9 to 0.1" in resumed.log
 
 
+def test_a_changed_lr_reaches_an_optimizer_and_a_scheduler_inside_another_object(tmp_path):
+    trainer = """
+class Trainer:
+    def state_dict(self):
+        return {"sgd": optimizer.state_dict(), "schedule": schedule.state_dict()}
+    def load_state_dict(self, saved):
+        optimizer.load_state_dict(saved["sgd"]), schedule.load_state_dict(saved["schedule"])
+state = {"model": model, "trainer": Trainer()}
+"""
+    run = Run(tmp_path, scheduler="torch", before=trainer, during="job.log(base=schedule.base_lrs[0])")
+    run.interrupt("term:4")
+    resumed = run.start(scaling={"base_lr": 0.5}).finish()
+
+    assert (resumed.metric("lr")[5], resumed.metric("base")[5]) == (pytest.approx(0.5 * 0.9**4), 0.5)
+    assert resumed.log.count("changed from") == 1
+
+
 def test_a_finished_run_repeats_nothing_and_goes_on_when_given_more_epochs(tmp_path):
     run = Run(tmp_path, every=300.0, epochs=1)
     first, again = run.start().finish(), run.start().finish()

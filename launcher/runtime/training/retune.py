@@ -16,18 +16,31 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from launcher.runtime.checkpoints.manifest import CheckpointError
 
+_BASE_RATES = ("base_lrs", "base_values")  # in the state of torch's schedulers, and of timm's
+
 
 def setup_of(holder: Any) -> dict[str, Any]:
-    """Call it before the first step. Only optimizers and schedulers have one."""
+    """Call it before the first step. Only optimizers, schedulers and what holds them have settings."""
     if isinstance(holder, Optimizer):
-        # A scheduler has already changed `lr`, and kept the script's own in `initial_lr`.
-        groups = [{**group, "lr": group.get("initial_lr", group["lr"])} for group in holder.param_groups]
-        settings = {"param_groups": groups}
+        settings = _settings_in({"param_groups": holder.param_groups})
     elif isinstance(holder, LRScheduler):
         settings = holder.state_dict()
     else:
-        return {"class": None, "settings": None}
+        return {"class": None, "settings": _plain(_settings_in(holder.state_dict()))}
     return {"class": type(holder).__name__, "settings": _plain(settings)}
+
+
+def _settings_in(state: Any) -> dict[str, Any] | None:
+    """Knows optimizers and schedulers by their keys, as they may be timm's, or inside an object of the script's."""
+    if type(state) is not dict:
+        return None
+    if "param_groups" in state:
+        # A scheduler has already changed `lr`, and kept the script's own in `initial_lr`.
+        groups = [{**group, "lr": group.get("initial_lr", group["lr"])} for group in state["param_groups"]]
+        return {"param_groups": groups}
+    if any(key in state for key in _BASE_RATES):
+        return state
+    return {key: found for key, item in state.items() if (found := _settings_in(item))} or None
 
 
 def _plain(value: Any) -> Any:
@@ -61,6 +74,6 @@ def retune(saved: Any, then: Any, now: Any, path: str, say: Callable[[str], None
             f"{path} was set up as {then} and now as {now}, but training has since moved it to {saved}, so the change "
             "cannot be applied. Set it back to resume, or start a new run."
         )
-    if not path.endswith("/initial_lr") and "/base_lrs/" not in path:
+    if {"initial_lr", *_BASE_RATES}.isdisjoint(path.split("/")):
         say(f"{path} changed from {then} to {now}, which takes effect from here.")
     return result

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from launcher.runtime.checkpoints import tree
 from launcher.runtime.checkpoints.manifest import CheckpointError
@@ -44,8 +43,9 @@ class State:
         }
         self.trained = [path for path, parameter in parameters.items() if parameter.requires_grad]
         self.mesh: Any = None  # that of the sharded tensors, once `rehearse` has found any
-        if not self._all((Schedule, LRScheduler)):
-            for name, optimizer in self._all(Optimizer).items():
+        optimizers = self._all(Optimizer)
+        if not self.schedules and not any(self._setup[name]["settings"] for name in holders.keys() - optimizers):
+            for name, optimizer in optimizers.items():
                 if "initial_lr" in optimizer.param_groups[0]:
                     say(f"Warning: state[{name!r}] has an LR schedule that is not in `state`. Add it.")
 
