@@ -48,6 +48,11 @@ def build_optimizer(
         if groups[0]["params"][0].is_cuda:
             options.setdefault("fused", True)
     optimizer = kind(groups, lr=lr, **options)
+    if name == "sgd" and momentum and options.get("fused"):
+        # Fused SGD leaves these uninitialised if its first step is skipped, as float16's usually is.
+        for group in groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     optimizer.register_load_state_dict_post_hook(_lay_out_like_parameters)
     return optimizer
 

@@ -99,3 +99,17 @@ def test_restored_moments_are_laid_out_like_their_channels_last_weights(name):
     moments = {key: value for key, value in optimizer.state[model.weight].items() if value.ndim}
     assert {value.stride() for value in moments.values()} == {model.weight.stride()}
     assert all(torch.equal(value, saved["state"][0][key]) for key, value in moments.items())
+
+
+def test_fused_sgd_has_no_momentum_after_a_first_step_that_overflows(monkeypatch):
+    # Memory that nothing has written may hold anything.
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, 1e30))
+    model, scaler = torch.nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
+    torch.nn.init.ones_(model.weight)
+    optimizer = build_optimizer("sgd", model, lr=0.1, weight_decay=0, fused=True)
+    for gradient in (torch.inf, 1.0, 1.0):
+        scaler.scale(model.weight.sum() * gradient).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert model.weight.item() == pytest.approx(1 - 0.1 - 0.19)
