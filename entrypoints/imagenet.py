@@ -24,6 +24,8 @@ def main() -> None:
     job = runtime.init(
         args.seed, precision=args.precision, scaling=scaling_flags(args), default_scaling=default_scaling(args)
     )
+    if args.evaluate_only and job.resuming:
+        raise ValueError("--evaluate-only cannot resume a training run. Start a new job, with --weights.")
     if job.is_main and (idle := idle_flags(args)):
         print(f"Warning: with the other options as they are, nothing acts on {', '.join(idle)}.")
 

@@ -140,6 +140,8 @@ def test_the_best_epoch_and_the_milestones_outlive_pruning(run, tmp_path, monkey
     log = run("--epochs 5 --keep-every 1")
     assert len(list((tmp_path / "checkpoints").glob("*/manifest.json"))) == 5
     best = logged(log, "top1").index(max(logged(log, "top1")))
+    with pytest.raises(ValueError, match="cannot resume a training run"):  # it would score random weights
+        run("--evaluate-only --weights model/best.pt")
     monkeypatch.delenv("LAUNCH_CHECKPOINT_DIR")
     again = run("--evaluate-only --weights model/best.pt")
     assert logged(again, "val_loss") == pytest.approx([logged(log, "val_loss")[best]])
