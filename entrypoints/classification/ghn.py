@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import nn
 
 _SETUP = (
-    "GHN-3 is not part of launch. Clone github.com/SamsungSAILMontreal/ghn3, put its ghn3/ folder beside "
-    "imagenet.py, and add ppuda (github.com/facebookresearch/ppuda) and what the two import to the spec's "
+    "GHN-3 is not part of launch. Clone github.com/SamsungSAILMontreal/ghn3 and github.com/facebookresearch/ppuda, "
+    "put their ghn3/ and ppuda/ folders beside imagenet.py, and add what the two import to the spec's "
     "`requirements`; see docs/workloads/imagenet.md. To train without it: --set hyperparameters.ghn3=null"
 )
 
