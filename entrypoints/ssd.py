@@ -144,9 +144,12 @@ def benchmark_training(job: runtime.Job, args: argparse.Namespace, folder: Path)
     train = open_training(job, args, folder)
     model = build_model(job, args, train)
     optimizer = build_sgd(job, args, model)
+    # At the full rate a new model can diverge. The schedule stays out of `state`, which would bring checkpoints.
+    schedule = runtime.Schedule(optimizer, lambda _: 1.0, warmup=args.warmup)
     stopwatch = Stopwatch(job, args.benchmark_warmup)
     steps = args.benchmark_warmup + args.benchmark_iterations
     for step in job.loop(train, steps=steps, workers=args.workers, drop_last=True):
+        schedule.apply(step.index)
         run_step(job, step, model, optimizer)
         stopwatch.lap()
     assert job.scaling.global_batch

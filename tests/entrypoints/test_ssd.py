@@ -36,7 +36,8 @@ def test_training_resumes_with_its_history_and_evaluation_repeats_its_scores(run
 
 @pytest.mark.parametrize(("mode", "images"), [("benchmark-training", 2), ("benchmark-inference", 1)])
 def test_a_benchmark_counts_only_the_images_after_its_warm_up(run, mode, images):
-    summary = run("--mode", mode, "--benchmark-warmup", 1, "--benchmark-iterations", 1)
+    # Without the rate's own warm-up, from 0, the first step would ruin the weights and the second fail on its loss.
+    summary = run("--mode", mode, "--benchmark-warmup", 1, "--benchmark-iterations", 1, "--base-lr", 1e38)
     assert summary["iterations"] == 1
     assert summary["images_per_second"] * summary["median_step_seconds"] == pytest.approx(images)
 
