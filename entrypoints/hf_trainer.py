@@ -37,6 +37,7 @@ class Options:
     data: str = field(default="", metadata={"help": "folder with train.jsonl; default: the `train` channel"})
     generated_data: bool = field(default=False, metadata={"help": "train on small generated data if there is no other"})
     max_seq_length: int = field(default=128, metadata={"help": "longer texts are cut to this many tokens"})
+    global_batch: int = field(default=0, metadata={"help": "fail unless a step takes this many samples; 0 for any"})
     model_dir: str = field(default=os.environ.get("SM_MODEL_DIR", "model"), metadata={"help": "for the final model"})
 
 
@@ -105,7 +106,7 @@ def main() -> None:
     )
     if not args.should_log:
         trainer.remove_callback(PrinterCallback)  # it prints on every host, whatever log_on_each_node says
-    check_parallelism(trainer)
+    check_parallelism(trainer, options.global_batch)
     trainer.train(resume_from_checkpoint=checkpoints.newest_whole() or args.resume_from_checkpoint or None)
     if validation_rows:
         trainer.evaluate()

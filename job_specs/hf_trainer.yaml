@@ -15,6 +15,7 @@ hyperparameters:
   model_name_or_path: google-bert/bert-base-uncased
   max_seq_length: 128
   output_dir: ${checkpoint_dir}
+  global_batch: ${scaling.global_batch}
   per_device_train_batch_size: ${scaling.device_batch}
   gradient_accumulation_steps: ${scaling.accumulation}
   learning_rate: ${scaling.lr}

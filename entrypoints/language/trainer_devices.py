@@ -33,7 +33,7 @@ def parse_for_this_machine(parser: HfArgumentParser) -> tuple[Any, Any]:
     return options, args
 
 
-def check_parallelism(trainer: Trainer) -> None:
+def check_parallelism(trainer: Trainer, global_batch: int) -> None:
     """Refuses to train in another way than was asked for."""
     args = trainer.args
     if (args.fsdp and not trainer.is_fsdp_enabled) or (args.deepspeed and not trainer.is_deepspeed_enabled):
@@ -43,3 +43,8 @@ def check_parallelism(trainer: Trainer) -> None:
         )
     if args.world_size != (started := int(os.environ.get("WORLD_SIZE", 1))):
         raise ValueError(f"Each of the {started} ranks would train alone. Without GPUs, leave out --use_cpu False.")
+    if global_batch and (batch := trainer.get_total_train_batch_size(args)) != global_batch:
+        raise ValueError(
+            f"The Trainer gives every rank equal work, so a step would take {batch} samples and not {global_batch}. "
+            f"Make scaling.global_batch a multiple of scaling.device_batch x the processes ({args.world_size})."
+        )

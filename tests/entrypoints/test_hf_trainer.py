@@ -18,6 +18,7 @@ FLAGS = {
     "max_steps": 14,
     "per_device_train_batch_size": 50,
     "gradient_accumulation_steps": 2,  # ten steps to an epoch
+    "global_batch": 100,
     "learning_rate": 2e-3,
     "lr_scheduler_type": "constant",
     "eval_strategy": "epoch",
@@ -156,6 +157,7 @@ def test_it_fine_tunes_a_saved_model_on_the_train_channel_with_a_new_head(finish
         ({"fsdp": True}, "only works in distributed training"),
         ({"enable_jit_checkpoint": True}, "saves on SIGTERM by itself"),
         ({"save_total_limit": 1}, "Use 2 or more"),
+        ({"global_batch": 80}, "would take 100 samples and not 80"),
     ],
 )
 def test_settings_that_cannot_be_honoured_are_refused(tmp_path, flags, message):
