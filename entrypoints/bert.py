@@ -19,7 +19,7 @@ from transformers.models.bert.modeling_bert import BertLayer
 from common.optim import build_optimizer
 from common.options import Parser, between, count, data_folder, optional, positive, scaling_flags
 from language.generated import write_generated_shards
-from language.model import build_bert, collate, pretraining_loss
+from language.model import build_bert, collate, pretraining_loss, unknown_settings
 from language.shards import VOCABULARY_FILE, Shards, find_shards
 from language.sizes import SIZES
 from launcher import runtime
@@ -129,7 +129,10 @@ def evaluate(job: runtime.Job, model: torch.nn.Module, rows: Subset, batch_size:
 def pretrain(job: runtime.Job, args: argparse.Namespace, folder: Path) -> None:
     # A sharded channel gives the vocabulary, and perhaps the held-out rows, to some of the hosts only.
     vocabulary = max(job.gather(b"".join(path.read_bytes() for path in folder.glob(VOCABULARY_FILE))))
-    bert = build_bert(model_settings(args, vocabulary))
+    settings = model_settings(args, vocabulary)
+    if job.is_main and (unknown := unknown_settings(settings)):
+        print(f"Warning: BertConfig has no {', '.join(unknown)}, which {args.config_file} sets.")
+    bert = build_bert(settings)
     training, held_out = open_shards(args, folder, bert.config)
     held_out_rows = max(job.gather(len(held_out)))
     if args.eval_every and not held_out_rows and job.is_main:

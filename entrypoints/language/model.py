@@ -34,6 +34,12 @@ def build_bert(settings: dict[str, Any]) -> Bert:
     return Bert(config)
 
 
+def unknown_settings(settings: dict[str, Any]) -> list[str]:
+    """BertConfig takes any key, so a misspelt one would pass in silence."""
+    config = BertConfig()
+    return [key for key in settings if not hasattr(config, key)]
+
+
 def pretraining_loss(logits: tuple[torch.Tensor, torch.Tensor], batch: Batch) -> torch.Tensor:
     """The mean over the masked tokens plus the mean over the pairs."""
     words, pairs = logits

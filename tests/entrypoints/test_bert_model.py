@@ -49,6 +49,12 @@ def test_a_batch_with_nothing_masked_has_a_finite_loss(model):
     assert pretraining_loss(model(batch), batch).isfinite()
 
 
+def test_a_misspelt_setting_is_found():
+    from language.model import unknown_settings
+
+    assert unknown_settings(SIZES["large"] | {"model_type": "bert", "hiden_act": "relu"}) == ["hiden_act"]
+
+
 def test_the_rate_rises_then_drops_to_the_square_root_curve():
     from bert import lr_factor
 
