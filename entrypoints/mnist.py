@@ -33,7 +33,7 @@ def main() -> None:
         print(f"Rank {job.rank} of {job.world_size} on {job.device}: {len(train)} + {len(test)} digits in {folder}")
 
     model = job.wrap(network())
-    optimizer = torch.optim.Adadelta(model.parameters(), lr=job.scaling.lr or 1.0)
+    optimizer = torch.optim.Adadelta(model.parameters(), lr=1.0 if job.scaling.lr is None else job.scaling.lr)
     steps_per_epoch = job.steps_per_epoch(train)
     schedule = runtime.Schedule(optimizer, lambda step: args.gamma ** (step // steps_per_epoch))
 
