@@ -153,7 +153,8 @@ def test_an_unreadable_store_is_an_error_and_no_reason_to_go_back(s3, tmp_path):
 def test_initial_weights_come_from_s3_once_for_each_host_and_yield_to_a_checkpoint(s3, tmp_path):
     donor = Run(tmp_path / "donor", epochs=1).start().finish()
     open_store(s3.uri).upload(donor.layouts[0].model / "model.pt", "output/model.pt")
-    run = Run(tmp_path, seed=7, before=f"job.load_weights(model, {s3.uri + 'output'!r})")
+    load = f"job.load_weights(model, {s3.uri + 'output'!r}); assert len(set(job.gather(random.random()))) == 1"
+    run = Run(tmp_path, seed=7, before=load)
 
     assert largest_difference(run.start(2, epochs=0).finish().weights(), donor.weights()) == 0
     assert sum(method == "GET" and path.endswith("model.pt") for method, path, _ in s3.requests) == 1

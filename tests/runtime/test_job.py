@@ -121,6 +121,24 @@ print(indices, Counting.loaded)
     assert "[3, 4, 5] 15" in check(tmp_path / "second", source, env=env).log
 
 
+def test_a_resume_passes_over_only_the_weights_that_its_checkpoint_replaces(tmp_path):
+    torch.save(torch.nn.PReLU(init=7).state_dict(), tmp_path / "seven.pt")
+    source = f"""
+job, seven = runtime.init(), {str(tmp_path / "seven.pt")!r}
+student, teacher = nn.PReLU(), nn.PReLU()
+job.load_weights(student, "absent.pt" if job.resuming else seven)
+job.load_weights(teacher, seven)
+for step in job.loop(range(64), epochs=1, pause_after=1, state={{"model": student}}):
+    student.weight.data += teacher.weight.data
+print("trained to", student.weight.item())
+job.load_weights(student, seven)
+assert student.weight.item() == 7
+"""
+    env = {"LAUNCH_CHECKPOINT_DIR": str(tmp_path / "kept")}
+    assert "trained to 14.0" in check(tmp_path / "first", source, env=env).log
+    assert "trained to 21.0" in check(tmp_path / "second", source, env=env).log
+
+
 def test_a_sharded_channel_is_not_divided_again_and_its_hosts_keep_step(tmp_path):
     source = """
 job = runtime.init(scaling={"global_batch": 8, "device_batch": 1})

@@ -64,6 +64,7 @@ class Job:
         self._replicas: list[DistributedDataParallel] = []
         self._loop: Loop | None = None
         self._has_kept_state = False
+        self._skipped_weights: list[tuple[nn.Module, str, bool]] = []
 
     @property
     def model_dir(self) -> Path:
@@ -147,6 +148,11 @@ class Job:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
         self._describe(share, kept)
+        while kept and self._skipped_weights:
+            model, source, strict = self._skipped_weights.pop(0)
+            if not kept.holds(model):
+                self._say(f"Loading {source} after all: it is for a model that is not in `state`.")
+                self.load_weights(model, source, strict)
         self._loop = Loop(
             seed=self.seed,
             job_name=self._name,
@@ -224,8 +230,9 @@ class Job:
 
     def load_weights(self, model: nn.Module, source: str | os.PathLike[str], strict: bool = True) -> None:
         """Initial weights, unless a checkpoint will replace them. Without `strict`, takes the tensors that fit."""
-        if self.resuming:
+        if self.resuming and not self._has_kept_state:
             self._say(f"Not loading {source}: this run has a checkpoint of its own.")
+            self._skipped_weights.append((model, os.fspath(source), strict))
         else:
             weights.load_weights(model, os.fspath(source), self._peers, self._say, strict=strict)
 

@@ -55,6 +55,11 @@ class State:
     def _all(self, kind: Any) -> dict[str, Any]:
         return {name: holder for name, holder in self._holders.items() if isinstance(holder, kind)}
 
+    def holds(self, model: nn.Module) -> bool:
+        """Whether a restore is known to replace all of its parameters."""
+        held = {id(each) for holder in self._all(nn.Module).values() for each in holder.parameters()}
+        return all(id(each) in held for each in model.parameters())
+
     def capture(self) -> dict[str, Any]:
         states = {name: holder.state_dict() for name, holder in self._holders.items()}
         return {**states, _SETUP: self._setup, _SCALER: self._scaler.state_dict() if self._scaler else None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import random
 import shutil
 import tarfile
 import tempfile
@@ -40,7 +41,10 @@ def _fetch(source: str, scratch: Path) -> Path:
         store = open_store(prefix)
         key = key or _choose((entry.key for entry in store.list()), source)
         path = scratch / PurePosixPath(key).name
+        # boto3 draws a temporary name from `random`, which would put this rank out of step with the others.
+        draws = random.getstate()
         store.download(key, path)
+        random.setstate(draws)
     elif path.is_dir():
         path /= _choose((entry.key for entry in open_store(path.absolute().as_uri()).list()), source)
     elif not path.exists():
