@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,10 +17,13 @@ UNFINISHED_SUFFIX = ".sagemaker-ignore"
 
 _PART_BYTES = 16 * 2**20
 _PARALLEL_PARTS = 16
+# A save is tried again by its caller, with a warning. A restore that gives up ends a spot job for good.
+_WRITE_ATTEMPTS, _READ_ATTEMPTS = 3, 10
+_LONGEST_BACKOFF_SECONDS = 20
 
 
 class StoreError(OSError):
-    """S3 refused, or could not be reached, after boto3's own retries."""
+    """S3 refused, or could not be reached, after several tries."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,21 @@ def s3_client(region: str | None = None) -> Any:
     import boto3
     from botocore.config import Config
 
-    config = Config(retries={"mode": "standard"}, max_pool_connections=_PARALLEL_PARTS, connect_timeout=10)
-    return boto3.Session(region_name=region).client("s3", config=config)
+    retries: Any = {"mode": "standard", "total_max_attempts": 1}
+    config = Config(retries=retries, max_pool_connections=_PARALLEL_PARTS, connect_timeout=10)
+    client = boto3.Session(region_name=region).client("s3", config=config)
+    client.meta.events.register("needs-retry.s3", _retry_delay)
+    return client
+
+
+def _retry_delay(attempts: int, operation: Any, response: Any, **_: Any) -> Any:
+    """Seconds, or None to give up. boto3's own back-off draws on `random`, under the feet of a training step."""
+    if response and response[0].status_code < 500 and response[1].get("Error", {}).get("Code") != "RequestTimeout":
+        return None
+    usual = _READ_ATTEMPTS if operation.http["method"] in ("GET", "HEAD") else _WRITE_ATTEMPTS
+    if attempts >= int(os.environ.get("AWS_MAX_ATTEMPTS", usual)):
+        return None
+    return random.SystemRandom().uniform(0, min(2 ** (attempts - 1), _LONGEST_BACKOFF_SECONDS))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`sync: direct` against an S3 server that can be told to refuse."""
 
+import random
 import threading
 import uuid
 
@@ -75,6 +76,22 @@ def test_a_refusal_names_the_object(s3):
     s3.refusal = lambda method, path: "AccessDenied"
     with pytest.raises(StoreError, match=f"cannot write {s3.uri}key: .*AccessDenied"):
         open_store(s3.uri).write("key", b"")
+
+
+def test_retries_leave_the_scripts_random_numbers_alone_and_a_read_gets_more_of_them(s3, monkeypatch):
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    monkeypatch.setattr("launcher.runtime.storage._LONGEST_BACKOFF_SECONDS", 0.001)
+    store, draws = open_store(s3.uri), random.getstate()
+    s3.refusal = lambda method, path: "SlowDown" if len(s3.paths(method)) < {"PUT": 3, "GET": 10}[method] else None
+    store.write("step-1", b"whole")
+    assert store.read("step-1") == b"whole"
+    assert random.getstate() == draws
+    for code, tries in (("SlowDown", 3), ("AccessDenied", 1)):
+        s3.requests.clear()
+        s3.refusal = lambda method, path, code=code: code
+        with pytest.raises(StoreError, match=code):
+            store.write("step-2", b"")
+        assert len(s3.requests) == tries
 
 
 def test_the_manifest_goes_last_and_each_host_downloads_one_checkpoint_once(s3, tmp_path):
