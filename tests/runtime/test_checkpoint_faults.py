@@ -164,7 +164,7 @@ if step.index == 2:
     assert stored_steps(run)[-4:] == [9, 10, 11, 12]
 
 
-def test_a_lagging_agent_is_left_its_newest_upload_and_the_next(tmp_path):
+def test_a_lagging_agent_is_left_its_newest_upload_the_next_and_the_last_two(tmp_path):
     mark = """
 if step.index == 4:
     job._loop._saver.wait()
@@ -176,7 +176,12 @@ if step.index == 8:
 """
     run = Run(tmp_path, sync="managed", keep=1, during=mark)
     run.upload(run.start().finish())
-    assert stored_steps(run) == [2, 4, 8, 12]
+    assert stored_steps(run) == [2, 4, 8, 10, 12]
+
+
+def test_a_folder_that_the_agent_does_not_mirror_is_refused(tmp_path):
+    failed = Run(tmp_path, sync="managed").start(env={"LAUNCH_CHECKPOINT_DIR": str(tmp_path / "aside")}).finish(1)
+    assert "which SageMaker does not upload" in failed.log
 
 
 def test_after_sigterm_the_ranks_wait_for_an_agent_that_marks_its_uploads(tmp_path):

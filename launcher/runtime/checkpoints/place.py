@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.runtime.checkpoints.manifest import CheckpointError
 from launcher.runtime.layout import DEFAULT_ROOT, Layout
 from launcher.runtime.record import CheckpointSettings, JobRecord
 from launcher.runtime.storage import FolderStore, Store, open_store, s3_client
@@ -46,6 +47,11 @@ def find_place(layout: Layout, record: JobRecord | None) -> Place | None:
     if settings.sync == "direct" and settings.uri:
         client = s3_client(record.settings.region) if settings.uri.startswith("s3://") else None
         remote = open_store(settings.uri, client, kms_key=record.spec.get("aws", {}).get("kms_key"))
+    elif named and folder != (agents or layout.checkpoints):
+        raise CheckpointError(
+            f"{FOLDER_VARIABLE} is {named}, which SageMaker does not upload, so every checkpoint would be lost. "
+            "Remove the variable, or set checkpoints.sync to direct."
+        )
     folder = folder or layout.checkpoints
     return Place(folder, remote, remote is None, settings, record.run, record.settings.volume_gb)
 

@@ -33,7 +33,8 @@ class Keeper:
     def __init__(self, place: Place, writers: Peers, found: list[Found]) -> None:
         self._place, self._store, self._writers = place, place.store, writers
         self._report = Report(writers.rank)
-        self.retention = Retention(place.settings.keep)
+        # The agent need not mark its uploads, and the newest checkpoint may be on this disk alone.
+        self.retention = Retention(max(place.settings.keep, 2 if place.mirrored else 1))
         self._known = {each.name for each in found}
         self._debris = {each.name for each in found if _is_debris(each)}
         for each in found:
