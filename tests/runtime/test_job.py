@@ -205,6 +205,20 @@ refused("only one job.loop", loop(state={"model": model}))
     check(tmp_path, source, env=env)
 
 
+def test_a_step_whose_gradient_would_depend_on_the_cluster_does_not_pass_in_silence(tmp_path):
+    source = """
+job, model = runtime.init(scaling={"global_batch": 4, "device_batch": 2}), nn.PReLU()
+for step in job.loop(torch.ones(8), epochs=1, state={"model": model}):
+    for batch in step:
+        model(batch).mean().backward()
+for step in job.loop(torch.ones(8), epochs=1):
+    step.backward(model(next(iter(step))).mean())
+"""
+    log = check(tmp_path, source, expect=1).log
+    assert log.count("did not call step.backward") == 1
+    assert "only some of its micro-batches, and left 1" in log
+
+
 def test_an_error_in_the_script_ends_the_rank_and_its_loader_workers(tmp_path):
     source = """
 loop = runtime.init().loop(range(1000), epochs=1, workers=2)

@@ -68,7 +68,7 @@ class Loop:
         self._report = Report(self.peers.rank)
         self._cursor = Cursor()
         self._job_start = 0
-        self._stopped = self._signalled = False
+        self._stopped = self._signalled = self._warned = False
         self._guard = LossGuard(float16=self.scaler is not None)
         self._drill = Drill(self.peers.rank)
         self._vote = Vote(self.peers)
@@ -137,6 +137,12 @@ class Loop:
         loss, milestone = step._finish()
         if loss is not None:
             self._guard.note(step.index, loss)
+        elif self.state.trained and len(planned.micro_batches) > 1 and not self._warned:
+            self._warned = True
+            self._report.say(
+                f"Warning: step {step.index} did not call step.backward(loss). loss.backward() does not weight the "
+                "micro-batches, so its gradient depends on the number of ranks."
+            )
         progress.count(planned.samples * len(self.feed.share.sizes))
         if progress.due:
             self._guard.check()

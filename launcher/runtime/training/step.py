@@ -101,6 +101,11 @@ class Step:
 
     def _finish(self) -> tuple[torch.Tensor | None, bool]:
         """For the loop: this rank's part of the loss, and whether the script asked for a milestone."""
+        if self._waiting and self._own_loss is not None:
+            raise RuntimeError(
+                f"the step trained on only some of its micro-batches, and left {len(self._waiting)}. How many a rank "
+                "gets depends on the cluster, so take them all with `for batch in step`."
+            )
         for _ in self._waiting:
             next(self._bench.batches)
         if self._bench.scaler and self._own_loss is not None:
