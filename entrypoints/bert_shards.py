@@ -16,9 +16,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from common.errors import DataError
 from language import text
 from language.pairs import Document, Recipe, make_examples
-from language.shards import ShardError, rechunk_shard, write_shard
+from language.shards import rechunk_shard, write_shard
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -96,7 +97,7 @@ def write_shards(args: argparse.Namespace, folder: Path) -> None:
         tokenized = text.tokenize(text.read_documents(paths, args.document_boundary), tokenizer)
         for number, group in enumerate(groups_of(tokenized, args.shard_tokens)):
             if len(group) < 2:
-                raise text.TextError(
+                raise DataError(
                     f"{', '.join(map(str, paths))}: random pairs need two documents or more, and this text has "
                     f"{len(group)}. Separate documents with blank lines, or set --document-boundary."
                 )
@@ -125,5 +126,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (text.TextError, ShardError, OSError) as error:
+    except (DataError, OSError) as error:
         sys.exit(str(error))

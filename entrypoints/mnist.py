@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from common.errors import DataError
 from common.options import Parser, between, count, optional, positive
 from launcher import runtime
 
@@ -101,7 +102,7 @@ def evaluate(job: runtime.Job, model: nn.Module, test: TensorDataset, batch_size
 def read_split(folder: Path, split: str) -> TensorDataset:
     images, labels = read_idx(folder, f"{split}-images", 3), read_idx(folder, f"{split}-labels", 1)
     if images.shape != (len(labels), 28, 28) or labels.max() > 9:
-        raise ValueError(
+        raise DataError(
             f"the {split} files in {folder} are not MNIST: the images are {tuple(images.shape)}, "
             f"and there are {len(labels)} labels up to {labels.max()}."
         )
@@ -121,9 +122,9 @@ def read_idx(folder: Path, stem: str, dimensions: int) -> torch.Tensor:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = header.unpack_from(data)
     except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise DataError(f"{path} is damaged: {error}") from error
     if magic != 0x800 + dimensions or not all(shape) or len(data) != header.size + math.prod(shape):
-        raise ValueError(f"{path} is empty, cut short or not an IDX file of bytes.")
+        raise DataError(f"{path} is empty, cut short or not an IDX file of bytes.")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=header.size).view(shape)
 
 

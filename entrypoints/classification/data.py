@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from classification.crops import CentreCrop, TrainingCrop
 from classification.folders import ImageFiles, check_same_classes
 from classification.generated import GeneratedFiles
+from common.errors import DataError
 from launcher import runtime
 
 MOST_SKIPPED_IN_A_ROW = 20
@@ -46,12 +47,12 @@ class Images(Dataset):
                 reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
                 problem = f"cannot decode {self._files.name(place)}: {reason}"
                 if not self._skip_bad:
-                    raise OSError(f"{problem}. Replace the file, or pass over it with --bad-images skip.") from None
+                    raise DataError(f"{problem}. Replace the file, or pass over it with --bad-images skip.") from None
                 if offset == 0:
                     print(f"Skipped: {problem}", flush=True)
             else:
                 return torch.from_numpy(np.array(image)), int(self._files.labels[place]), offset > 0
-        raise OSError(f"{problem}, nor the {MOST_SKIPPED_IN_A_ROW} files before it. Stage the dataset again.")
+        raise DataError(f"{problem}, nor the {MOST_SKIPPED_IN_A_ROW} files before it. Stage the dataset again.")
 
 
 class SkipCount:

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
+from common.errors import DataError
+
 
 class ImageFiles:
     """The files under `folder/CLASS/`, in an order that is the same on every host."""
@@ -45,7 +47,7 @@ def check_same_classes(root: Path) -> None:
     if train != val:
         sides = {"train": sorted(train - val), "val": sorted(val - train)}
         differences = "; ".join(f"only in {side}/: {_some(names)}" for side, names in sides.items() if names)
-        raise ValueError(f"the class folders in {root} differ ({differences}). Give train/ and val/ the same ones.")
+        raise DataError(f"the class folders in {root} differ ({differences}). Give train/ and val/ the same ones.")
 
 
 def _classes_in(folder: Path) -> list[str]:

@@ -11,6 +11,7 @@ from torch import nn
 from torchvision import models
 
 from classification.ghn import predict_weights
+from common.errors import DataError
 from launcher import runtime
 
 HUB_PREFIX = "hf://"
@@ -78,9 +79,9 @@ def _load_file(job: runtime.Job, net: nn.Module, source: str, *, spared: str | N
         try:
             job.load_weights(net, source, strict=not spared)
         except ValueError as error:
-            raise ValueError(f"{error} Check --weights and --arch; for other classes, add --fresh-head.") from error
+            raise DataError(f"{error} Check --weights and --arch; for other classes, add --fresh-head.") from error
     if unloaded := [key for key in missing if not key.startswith(f"{spared}.")]:
-        raise ValueError(f"{source} has no fitting {unloaded[0]}, so it is of another architecture. Check --arch.")
+        raise DataError(f"{source} has no fitting {unloaded[0]}, so it is of another architecture. Check --arch.")
 
 
 def _load_pretrained(net: nn.Module, arch: str, *, spared: str | None) -> None:

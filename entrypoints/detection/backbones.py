@@ -7,12 +7,10 @@ from pathlib import Path
 import torch
 from torchvision import models
 
+from common.errors import DataError
+
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 WEIGHTS_HELP = "imagenet (torchvision's download), hf://OWNER/MODEL, a .pth or .safetensors file, or random"
-
-
-class BackboneError(ValueError):
-    """The backbone's weights cannot be had, or belong to another network."""
 
 
 def load_backbone(resnet: models.ResNet, name: str, source: str) -> None:
@@ -20,7 +18,7 @@ def load_backbone(resnet: models.ResNet, name: str, source: str) -> None:
     try:
         weights = _read(name, source)
     except Exception as error:  # each reader has errors of its own, and few of them name the file
-        raise BackboneError(
+        raise DataError(
             f"The backbone's weights could not be read from {source}: {error}. Without a network, put them in an "
             f"input channel. The choices are {WEIGHTS_HELP}."
         ) from error
@@ -29,7 +27,7 @@ def load_backbone(resnet: models.ResNet, name: str, source: str) -> None:
     given = {key: value for key, value in weights.items() if _is_needed(key)}
     for key in [*wanted, *given]:
         if key not in wanted or key not in given or wanted[key].shape != given[key].shape:
-            raise BackboneError(f"{source} does not hold the weights of a {name}: they differ at {key}.")
+            raise DataError(f"{source} does not hold the weights of a {name}: they differ at {key}.")
     resnet.load_state_dict(given, strict=False)
 
 

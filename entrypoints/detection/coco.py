@@ -17,13 +17,11 @@ from faster_coco_eval.core import mask as rle
 from PIL import Image
 from torch.utils.data import Dataset
 
+from common.errors import DataError
+
 LAYOUT = "a folder that holds train2017/, val2017/ and annotations/instances_{train,val}2017.json"
 # In pixels. A thinner box can round to zero size in float32 once it is flipped or scaled.
 _THINNEST = 0.01
-
-
-class CocoError(ValueError):
-    """The data cannot be used. The message names the file."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,11 @@ def read_annotations(path: Path, *, masks: bool) -> dict[str, Any]:
                     raise ValueError(f"annotation {number} has the {key} {annotation[key]!r}, which is not listed")
             annotations.append(_annotation(annotation, number, images[annotation["image_id"]], masks))
     except FileNotFoundError:
-        raise CocoError(f"{path} does not exist. The data must be {LAYOUT}.") from None
+        raise DataError(f"{path} does not exist. The data must be {LAYOUT}.") from None
     except KeyError as error:
-        raise CocoError(f"{path} is not a COCO instances file: an entry lacks the key {error}.") from None
+        raise DataError(f"{path} is not a COCO instances file: an entry lacks the key {error}.") from None
     except (TypeError, ValueError) as error:
-        raise CocoError(f"{path} is not a COCO instances file: {error}.") from None
+        raise DataError(f"{path} is not a COCO instances file: {error}.") from None
     return {
         "images": [images[key] for key in sorted(images)],
         "categories": [{"id": key, "name": categories[key]} for key in sorted(categories)],
@@ -68,7 +66,7 @@ def _annotation(annotation: dict[str, Any], number: int, image: dict[str, Any], 
     left, top, width, height = map(float, annotation["bbox"])
     kept = {
         "id": number,  # COCO's scoring takes the id 0 for "unmatched", and confuses repeated ids.
-        "image_id": annotation["image_id"],
+        "image_id": image["id"],
         "category_id": annotation["category_id"],
         "bbox": [left, top, width, height],
         "area": annotation.get("area", width * height),
@@ -106,7 +104,7 @@ class Coco(Dataset):
         records = self._records(content, keep_empty=split == "val")
         if not any(record["boxes"] for record in records):
             needs = "a box and a mask" if masks else "a box"
-            raise CocoError(f"{self.annotation_file} has no image with a usable object. An object needs {needs}.")
+            raise DataError(f"{self.annotation_file} has no image with a usable object. An object needs {needs}.")
         self._require_files([record["file_name"] for record in records])
         self.is_wide = [record["width"] >= record["height"] for record in records]
         # One buffer, because reference counting makes each loader worker copy the Python objects that it reads:
@@ -137,7 +135,7 @@ class Coco(Dataset):
         if self.categories != other.categories:
             odd = [each for each in other.categories if each not in self.categories]
             odd += [each for each in self.categories if each not in other.categories]
-            raise CocoError(
+            raise DataError(
                 f"{self.annotation_file} and {other.annotation_file} list different categories: only one of them has "
                 f"{odd[0]['name']!r} with the id {odd[0]['id']}. Give both the same list."
             )
@@ -172,7 +170,7 @@ class Coco(Dataset):
         listed = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
         missing = [name for name in names if name not in listed and not (self.folder / name).is_file()]
         if missing:
-            raise CocoError(
+            raise DataError(
                 f"{self.folder / missing[0]} is missing ({len(missing)} of the {len(names)} images are). "
                 f"Copy the images there, or remove them from {self.annotation_file}."
             )
@@ -183,9 +181,9 @@ class Coco(Dataset):
             with Image.open(path) as file:
                 image = file.convert("RGB")
         except OSError as error:
-            raise CocoError(f"{path} cannot be read: {error}. Replace it.") from None
+            raise DataError(f"{path} cannot be read: {error}. Replace it.") from None
         if image.size != (record["width"], record["height"]):
-            raise CocoError(
+            raise DataError(
                 f"{path} is {image.width}x{image.height}, but {self.annotation_file} describes it as "
                 f"{record['width']}x{record['height']}. Resize the annotations along with the images."
             )

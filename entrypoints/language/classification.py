@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from common.errors import DataError
 from language.sizes import SIZES
 
 Row = dict[str, Any]
@@ -25,10 +26,10 @@ def read_splits(folder: Path) -> tuple[list[Row], list[Row]]:
     rows = _read_rows(training)
     labels = {row["label"] for row in rows}
     if len(labels) < 2:
-        raise ValueError(f"{training} has {len(labels)} distinct label(s), and classification needs two or more.")
+        raise DataError(f"{training} has {len(labels)} distinct label(s), and classification needs two or more.")
     held_out = _read_rows(validation) if validation.is_file() else []
     if unseen := sorted({row["label"] for row in held_out} - labels):
-        raise ValueError(f"{validation} has labels that {training.name} lacks: {unseen[:5]}. Add or remove them.")
+        raise DataError(f"{validation} has labels that {training.name} lacks: {unseen[:5]}. Add or remove them.")
     return rows, held_out
 
 
@@ -41,12 +42,12 @@ def _read_rows(path: Path) -> list[Row]:
             try:
                 row = json.loads(line)
             except ValueError as error:
-                raise ValueError(f"{path}:{number} is not JSON ({error}). Put one object on each line.") from error
+                raise DataError(f"{path}:{number} is not JSON ({error}). Put one object on each line.") from error
             match row:
                 case {"text": str(text), "label": str() | int() as label}:
                     rows.append({"text": text, "label": str(label)})
                 case _:
-                    raise ValueError(f'{path}:{number} needs a string "text" and a string or integer "label".')
+                    raise DataError(f'{path}:{number} needs a string "text" and a string or integer "label".')
     return rows
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from common.errors import DataError
+
 VOCABULARY_FILE = "vocab.txt"
 _SUFFIXES = (".hdf5", ".h5")
 _HELD_OUT_WORDS = {"test", "eval", "val", "validation"}
@@ -30,10 +32,6 @@ class Example(NamedTuple):
     masked_lm_positions: Any
     masked_lm_ids: Any
     next_sentence_labels: int  # 1 for a random pair
-
-
-class ShardError(ValueError):
-    """A shard cannot be trained on. The message names the file."""
 
 
 def find_shards(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -70,9 +68,9 @@ class Shards:
         try:
             example = _read_row(_open_columns(path, os.getpid()), row)
         except OSError as error:
-            raise ShardError(f"{path}: row {row} is damaged ({error}). Copy the file again, or remove it.") from error
+            raise DataError(f"{path}: row {row} is damaged ({error}). Copy the file again, or remove it.") from error
         if fault := self._fault_in(example):
-            raise ShardError(f"{path}: row {row} {fault}")
+            raise DataError(f"{path}: row {row} {fault}")
         return example
 
     def _fault_in(self, example: Example) -> str | None:
@@ -142,7 +140,7 @@ def _opened(path: Path) -> h5py.File:
         # Mounted S3 and Lustre channels may refuse file locks.
         return h5py.File(path, "r", rdcc_nbytes=0, locking=False)
     except OSError as error:
-        raise ShardError(f"{path} is not a whole HDF5 file ({error}). Copy it again, or remove it.") from error
+        raise DataError(f"{path} is not a whole HDF5 file ({error}). Copy it again, or remove it.") from error
 
 
 def _survey(path: Path, max_seq_length: int) -> tuple[int, int]:
@@ -151,19 +149,19 @@ def _survey(path: Path, max_seq_length: int) -> tuple[int, int]:
         shapes = {name: item.shape for name, item in file.items() if isinstance(item, h5py.Dataset)}
         chunks = file["input_ids"].chunks if "input_ids" in shapes else None
     if "packed_input_len" in shapes:
-        raise ShardError(
+        raise DataError(
             f"{path} is in MLPerf's packed layout, with several sequences to a row, which is not supported. "
             "Use MLPerf's unpacked variable-length shards."
         )
     is_classic = len(shapes.get("input_ids", ())) == 2
     needed = [*Example._fields, *(["input_mask"] if is_classic else [])]
     if missing := [name for name in needed if not shapes.get(name)]:
-        raise ShardError(f"{path} is not a BERT shard: it has no column {', '.join(missing)}. Remove it.")
+        raise DataError(f"{path} is not a BERT shard: it has no column {', '.join(missing)}. Remove it.")
     rows = {name: shapes[name][0] for name in needed}
     if len(set(rows.values())) > 1:
-        raise ShardError(f"{path}: the columns differ in their numbers of rows, {rows}. Make the shard again.")
+        raise DataError(f"{path}: the columns differ in their numbers of rows, {rows}. Make the shard again.")
     if is_classic and (length := shapes["input_ids"][1]) != max_seq_length:
-        raise ShardError(
+        raise DataError(
             f"{path} holds sequences of {length} tokens, but --max-seq-length is {max_seq_length}. "
             f"Set it to {length}, or use shards made for {max_seq_length}."
         )

@@ -9,14 +9,11 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from common.errors import DataError
 from language.pairs import Document, SpecialTokens
 from language.shards import VOCABULARY_FILE
 
 _SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"')]))\s+")
-
-
-class TextError(ValueError):
-    """The text or the vocabulary cannot be made into shards."""
 
 
 def read_documents(paths: Iterable[Path], boundary: re.Pattern[str]) -> Iterator[list[str]]:
@@ -32,7 +29,7 @@ def read_documents(paths: Iterable[Path], boundary: re.Pattern[str]) -> Iterator
                     else:
                         lines.append(line)
             except UnicodeDecodeError as error:
-                raise TextError(f"{path} is not UTF-8 text ({error.reason}). Convert it with iconv.") from error
+                raise DataError(f"{path} is not UTF-8 text ({error.reason}). Convert it with iconv.") from error
         yield _SENTENCE_END.split(" ".join(lines))
 
 
@@ -41,13 +38,13 @@ def load_tokenizer(source: str, *, cased: bool) -> BertWordPieceTokenizer:
     try:
         path = source if Path(source).is_file() else hf_hub_download(source, VOCABULARY_FILE)
     except (OSError, ValueError) as error:
-        raise TextError(
+        raise DataError(
             f"--vocabulary {source} is not a file, and the Hub gave no {VOCABULARY_FILE} for that name: {error}"
         ) from error
     try:
         return BertWordPieceTokenizer(path, lowercase=not cased)
     except Exception as error:  # the library raises plain Exception for a file that is not text
-        raise TextError(f"{path} is not a BERT vocabulary with one token to a line: {error}.") from error
+        raise DataError(f"{path} is not a BERT vocabulary with one token to a line: {error}.") from error
 
 
 def learn_tokenizer(documents: Iterable[Sequence[str]], size: int, *, cased: bool) -> BertWordPieceTokenizer:
@@ -59,7 +56,7 @@ def learn_tokenizer(documents: Iterable[Sequence[str]], size: int, *, cased: boo
 def special_tokens(tokenizer: BertWordPieceTokenizer) -> SpecialTokens:
     ids = tokenizer.get_vocab()
     if missing := [name for name in ("[CLS]", "[SEP]", "[MASK]", "[UNK]") if name not in ids]:
-        raise TextError(f"The vocabulary lacks {' and '.join(missing)}. Use one that was made for BERT.")
+        raise DataError(f"The vocabulary lacks {' and '.join(missing)}. Use one that was made for BERT.")
     return SpecialTokens(ids["[CLS]"], ids["[SEP]"], ids["[MASK]"])
 
 

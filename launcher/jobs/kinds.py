@@ -19,12 +19,13 @@ _OF_ERRORS = {
     r"|ExpiredToken|\b403\b.{0,80}Forbidden|\b401\b.{0,80}Unauthorized",
     "network": r"^(Connection\w*|URL|EndpointConnection|\w*ConnectTimeout|ReadTimeout|DistNetwork|MaxRetry)Error"
     r"|^gaierror|Name or service not known|Temporary failure in name resolution|Network is unreachable"
-    r"|Could not connect to the endpoint URL",
+    r"|Could not connect to the endpoint URL|<urlopen error ",
     # A folder to write in, not an input.
     "script": r"^FileNotFoundError: .*No such file or directory: '.*/(ml|algo-\d+)/(model|output|checkpoints)/",
-    "data": r"^(FileNotFound|NotADirectory|IsADirectory|UnidentifiedImage|EmptyData|Parser|Data|Coco|Shard|Text)Error"
+    "data": r"^(FileNotFound|NotADirectory|IsADirectory|UnidentifiedImage|EmptyData|Parser|Data)Error"
     r"|^Bad(Gzip|Zip)File|/input/data/|image file is truncated|NoSuch(Key|Bucket)|SM_CHANNEL_|Dataset not found"
-    r"|there is no (input|`\w+`) channel",
+    r"|there is no (input|`\w+`) channel|the dataset is empty|a host has no samples|drop_last leaves no step"
+    r"|the weights in .* do not fit the model|is not a whole tar archive|is damaged, or holds more than tensors",
 }
 _OF_PLATFORM = {
     "stopped": r"^the launch process that ran this job was killed",

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from bert_shards import groups_of
+from common.errors import DataError
 from language.pairs import Recipe, SpecialTokens, make_examples
-from language.shards import ShardError, Shards, find_shards
+from language.shards import Shards, find_shards
 from tests.support.command import REPOSITORY
 
 CLS, SEP, MASK = 1, 2, 3
@@ -117,7 +118,7 @@ def damaged(path):
 )
 def test_a_bad_shard_is_named(tmp_path, write, options, message):
     write(path := tmp_path / "bad.hdf5")
-    with pytest.raises(ShardError, match=f"^{re.escape(str(path))}.*{message}"):
+    with pytest.raises(DataError, match=f"^{re.escape(str(path))}.*{message}"):
         rows_of(opened(path, **options))
 
 

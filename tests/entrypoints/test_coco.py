@@ -7,7 +7,8 @@ import torch
 from faster_coco_eval.core import mask as rle
 from PIL import Image
 
-from detection.coco import Coco, CocoError
+from common.errors import DataError
+from detection.coco import Coco
 from detection.evaluator import Evaluator
 from detection.generated import write_shapes
 from tests.support.coco import check_data
@@ -58,6 +59,10 @@ def test_sparse_category_ids_become_labels_from_one(tmp_path):
     assert sample.image.mode == "RGB"
 
 
+def test_image_ids_may_be_digits_in_quotes(tmp_path):
+    assert read(write(tmp_path, [thing("2", [2, 3, 10, 5])], images=("1", "2")))[0].image_id == 2
+
+
 def test_training_leaves_out_and_counts_what_it_cannot_learn_from(tmp_path):
     annotations = [
         thing(1, [30, -5, 20, 10]),
@@ -95,7 +100,7 @@ def test_images_are_told_apart_by_shape(tmp_path):
 def test_a_missing_image_is_named_before_training(tmp_path):
     write(tmp_path, [thing(1, [0, 0, 5, 5]), thing(2, [0, 0, 5, 5])])
     (tmp_path / "train2017/2.jpg").unlink()
-    with pytest.raises(CocoError, match=r"train2017/2\.jpg is missing \(1 of the 2"):
+    with pytest.raises(DataError, match=r"train2017/2\.jpg is missing \(1 of the 2"):
         read(tmp_path)
 
 
@@ -108,7 +113,7 @@ def test_a_missing_image_is_named_before_training(tmp_path):
 )
 def test_a_bad_image_is_named(tmp_path, spoil, message):
     spoil(write(tmp_path, [thing(1, [0, 0, 5, 5])]) / "train2017/1.jpg")
-    with pytest.raises(CocoError, match=message):
+    with pytest.raises(DataError, match=message):
         read(tmp_path)[0]
 
 
@@ -124,23 +129,23 @@ def test_a_bad_image_is_named(tmp_path, spoil, message):
     ],
 )
 def test_bad_annotations_name_their_file(tmp_path, annotation, message):
-    with pytest.raises(CocoError, match=rf"instances_train2017\.json .*{message}"):
+    with pytest.raises(DataError, match=rf"instances_train2017\.json .*{message}"):
         read(write(tmp_path, [annotation]))
 
 
 def test_an_absent_or_truncated_annotation_file_is_named(tmp_path):
-    with pytest.raises(CocoError, match=r"instances_train2017\.json does not exist.*val2017/"):
+    with pytest.raises(DataError, match=r"instances_train2017\.json does not exist.*val2017/"):
         read(tmp_path)
     file = write(tmp_path, []) / "annotations/instances_train2017.json"
     file.write_bytes(file.read_bytes()[:50])
-    with pytest.raises(CocoError, match=r"instances_train2017\.json is not a COCO instances file"):
+    with pytest.raises(DataError, match=r"instances_train2017\.json is not a COCO instances file"):
         read(tmp_path)
 
 
 def test_splits_must_list_the_same_categories(tmp_path):
     train = read(write(tmp_path, [thing(1, [0, 0, 5, 5])]))
     val = read(write(tmp_path, [thing(1, [0, 0, 5, 5])], "val", categories=[3]), "val")
-    with pytest.raises(CocoError, match="'kind 90' with the id 90"):
+    with pytest.raises(DataError, match="'kind 90' with the id 90"):
         val.require_categories_of(train)
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from common.errors import DataError
 from language.classification import read_splits
 
 FLAGS = {
@@ -177,5 +178,5 @@ def test_a_bad_row_is_named(tmp_path, name, line, message):
     (tmp_path / "train.jsonl").write_text('{"text": "a", "label": 0}\n{"text": "b", "label": 1}\n')
     with (tmp_path / f"{name}.jsonl").open("a") as file:
         file.write(line)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(DataError, match=message):
         read_splits(tmp_path)

@@ -15,6 +15,7 @@ from classification.crops import MEAN, STD, CentreCrop, TrainingCrop, decode_box
 from classification.data import Images, training_set, validation_set
 from classification.flags import parse_flags
 from classification.folders import ImageFiles
+from common.errors import DataError
 from tests.support.image_trees import write_tree
 
 CPU = torch.device("cpu")
@@ -138,7 +139,7 @@ def test_files_and_labels_are_torchvisions_less_hidden_ones(tmp_path):
 def test_a_wrong_tree_is_explained(tmp_path, folders, message):
     for folder in folders:
         (tmp_path / folder).mkdir(parents=True)
-    with pytest.raises((FileNotFoundError, ValueError), match=re.escape(message.format(root=tmp_path))):
+    with pytest.raises((FileNotFoundError, DataError), match=re.escape(message.format(root=tmp_path))):
         validation_set(tmp_path, parse_flags([]))
 
 
@@ -146,7 +147,7 @@ def test_a_wrong_tree_is_explained(tmp_path, folders, message):
 def test_a_bad_image_is_named_and_fails_or_is_skipped(tmp_path, content, capsys):
     bad = write_tree(tmp_path) / "train" / "a" / "1.JPEG"
     bad.write_bytes(content)
-    with pytest.raises(OSError, match=f"cannot decode {bad}.*--bad-images skip"):
+    with pytest.raises(DataError, match=f"cannot decode {bad}.*--bad-images skip"):
         training_set(tmp_path, parse_flags([]))[1]
     lenient = training_set(tmp_path, parse_flags(["--bad-images", "skip", "--train-size", "8"]))
     assert [lenient[index][2] for index in range(3)] == [False, True, False]
@@ -156,7 +157,7 @@ def test_a_bad_image_is_named_and_fails_or_is_skipped(tmp_path, content, capsys)
 def test_skipping_gives_up_on_a_dataset_of_bad_images(tmp_path):
     for path in write_tree(tmp_path).rglob("*.JPEG"):
         path.write_bytes(b"")
-    with pytest.raises(OSError, match="nor the 20 files before it"):
+    with pytest.raises(DataError, match="nor the 20 files before it"):
         Images(ImageFiles(tmp_path / "val"), CentreCrop(8, 1), skip_bad=True)[0]
 
 

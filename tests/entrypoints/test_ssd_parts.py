@@ -7,7 +7,8 @@ from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 from torchvision import models
 
-from detection.backbones import RESNETS, BackboneError
+from common.errors import DataError
+from detection.backbones import RESNETS
 from detection.coco import Sample
 from detection.ssd_boxes import DefaultBoxes
 from detection.ssd_inputs import TrainingInput, choose_crop
@@ -141,10 +142,10 @@ def test_backbone_weights_load_from_a_file_or_are_refused_by_name(tmp_path):
     save_file(weights, tmp_path / "weights.safetensors")
     for name in ("weights.pth", "weights.safetensors"):
         assert torch.equal(SSD300("resnet18", 1, str(tmp_path / name)).trunk[0].weight, weights["conv1.weight"])
-    with pytest.raises(BackboneError, match=r"weights\.pth does not hold the weights of a resnet34"):
+    with pytest.raises(DataError, match=r"weights\.pth does not hold the weights of a resnet34"):
         SSD300("resnet34", 1, str(tmp_path / "weights.pth"))
-    with pytest.raises(BackboneError, match=r"absent\.pth.*input channel"):
+    with pytest.raises(DataError, match=r"absent\.pth.*input channel"):
         SSD300("resnet18", 1, str(tmp_path / "absent.pth"))
     (tmp_path / "cut.pth").write_bytes((tmp_path / "weights.pth").read_bytes()[:999])
-    with pytest.raises(BackboneError, match=r"cut\.pth"):
+    with pytest.raises(DataError, match=r"cut\.pth"):
         SSD300("resnet18", 1, str(tmp_path / "cut.pth"))

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from common.errors import DataError
 from launcher.client.find import find_job
 from launcher.jobs.advice import advice_for
 from launcher.jobs.diagnosis import diagnose
@@ -206,11 +207,17 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
     [
         ("RuntimeError", "there is no `train` channel, and MNIST could not be downloaded."),
         ("LookupError", "there is no input channel 'init'."),
-        ("OSError", "cannot decode /opt/ml/input/data/train/train/a/1.jpg: not an image."),
-        ("CocoError", "/data/instances_val2017.json has no image with a usable object."),
-        ("ShardError", "/data/a.hdf5: row 3 is damaged."),
-        ("TextError", "The vocabulary lacks [MASK]."),
+        (f"{DataError.__module__}.{DataError.__name__}", "/data/a.hdf5: row 3 is damaged."),
+        ("ValueError", "drop_last leaves no step: the dataset has 12 samples and a step takes 32."),
+        ("ValueError", "a host has no samples (host 0: 5, host 1: 0)."),
+        ("ValueError", "the weights in s3://b/start.pt do not fit the model: fc.bias is missing."),
+        ("ValueError", "s3://b/start.pt is damaged, or holds more than tensors and plain values."),
     ],
 )
 def test_the_data_errors_of_the_workloads(type_, message):
     assert of_failure(Failure("algo-1", message, type=type_)) == "data"
+
+
+def test_weights_that_could_not_be_downloaded_are_no_fault_of_the_data():
+    message = "The backbone's weights could not be read from imagenet: <urlopen error [Errno 110] timed out>."
+    assert of_failure(Failure("algo-1", message, type="DataError")) == "network"
