@@ -14,7 +14,10 @@ def standin_server():
 
 
 @pytest.fixture
-def standin(standin_server):
+def standin(standin_server, monkeypatch):
+    # monkeypatch is undone after this fixture ends. Unless it knows the earlier values, it puts the stand-in's back.
+    for name in standin_server.environment():
+        monkeypatch.setenv(name, "")
     with standin_server.in_use():
         yield standin_server
 
