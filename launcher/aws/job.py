@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,8 @@ from launcher.runtime.record import JobRecord, RecordError
 if TYPE_CHECKING:
     from launcher.aws.account import Account
     from launcher.runtime.checkpoints.catalog import StoredCheckpoint
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[a-zA-Z0-9-]{1,63}")
 _QUICKEST_POLL, _SLOWEST_POLL = 0.5, 10.0
@@ -58,8 +61,45 @@ class SageMakerJob(Job):
         return sources.get(name, {}).get("S3DataSource", {}).get("S3Uri")
 
     def fetch(self, folder: str | Path) -> list[Path]:
+        if later := self._successor():
+            return later.fetch(folder)
         with translated("s3:GetObject"):
             return super().fetch(folder)
+
+    def stop(self) -> Status:
+        # The name that `submit` printed must stop the bill, wherever the run has got to.
+        later = self._successor()
+        return later.stop() if later else super().stop()
+
+    def _later_choices(self) -> dict[int, str]:
+        """The job's name for each choice of the fallback list after this job's.
+
+        Each follows from this job's name, so two clients that walk at once start one job between them.
+        """
+        record = self._record()
+        if not (record and record.spec.get("resources", {}).get("fallback")):
+            return {}
+        from launcher.plan.choices import choices
+        from launcher.plan.names import job_name
+        from launcher.spec.load import respec
+
+        spec = respec(record.spec)
+        later = range(record.choice + 1, len(choices(spec)))
+        return {choice: job_name(spec.name, f"{self.name} falls back to {choice}") for choice in later}
+
+    def _successor(self) -> SageMakerJob | None:
+        """The job that the run fell back to from this one."""
+        if self._describe().status not in ("Stopped", "Failed"):
+            return None
+        names = {}
+        # Stopping and fetching need no record, so one that cannot be read does not hold them up.
+        with suppress(LaunchError):
+            names = self._later_choices()
+        for name in names.values():
+            if (job := SageMakerJob(self.account, name)).exists():
+                log.info("%s found no capacity, and the run went on as %s.", self.name, name)
+                return job
+        return None
 
     def _refresh(self) -> dict[str, Any]:
         absent = NoSuchJob(f"no job is named {self.name} in {self.account.region}. See `launch list`.")
@@ -93,6 +133,9 @@ class SageMakerJob(Job):
 
     def _priced(self, status: Status) -> Status:
         if not (status.billable_seconds and status.instance_type and status.instance_count):
+            return status
+        # The status names only the first group of a mixed cluster, whose price would pass for the whole bill.
+        if len(self.description["ResourceConfig"].get("InstanceGroups", [])) > 1:
             return status
         from launcher.aws.prices import hourly_prices
 

@@ -16,7 +16,6 @@ from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.jobs.job import Job
 from launcher.jobs.status import Phase, Status
 from launcher.plan.choices import choices
-from launcher.plan.names import job_name
 from launcher.runtime.durations import format_duration
 from launcher.runtime.layout import RECORD_CHANNEL
 from launcher.runtime.record import JobRecord
@@ -75,8 +74,10 @@ def _watch(
     seen = None
     while True:
         status = job._describe()
-        if on_change and (status.status, status.phase) != seen:
-            seen = (status.status, status.phase)
+        # That there is no capacity is told only by a new message within the phase Starting.
+        now = (status.status, status.phase, status.phases[-1:])
+        if on_change and now != seen:
+            seen = now
             on_change(status)
         if status.has_ended:
             return status
@@ -108,8 +109,13 @@ def _lacked_capacity(job: SageMakerJob, status: Status) -> bool:
         return (status.failure_reason or "").startswith("CapacityError")
     if status.status != "Stopped":
         return False
-    if status.phase == "MaxWaitTimeExceeded" or (status.phase or "").startswith("MaxPending"):
-        return bool(_waiting_since([each for each in status.phases if each.name not in (*_ENDINGS, status.phase)]))
+    since = _waiting_since([each for each in status.phases if each.name not in (*_ENDINGS, status.phase)])
+    if status.phase == "MaxWaitTimeExceeded":
+        return bool(since)
+    # The API has no status for a job that MaxPendingTimeInSeconds stopped, so only the length of its wait tells.
+    limit = job.description.get("StoppingCondition", {}).get("MaxPendingTimeInSeconds")
+    if since and limit and (status.ended or 0) - since >= limit:
+        return True
     try:
         note = Objects(job.account).read(_note_uri(job))
     except AwsError as error:
@@ -120,16 +126,10 @@ def _lacked_capacity(job: SageMakerJob, status: Status) -> bool:
 
 
 def _next_job(job: SageMakerJob, record: JobRecord, spec: JobSpec) -> SageMakerJob | None:
-    # Each name follows from the job before it, so two clients that walk at once start one job between them.
-    names = {
-        choice: job_name(spec.name, f"{job.name} falls back to {choice}")
-        for choice in range(record.choice + 1, len(choices(spec)))
-    }
-    for name in names.values():
-        if (started := SageMakerJob(job.account, name)).exists():
-            log.info("%s found no capacity, and the run went on as %s.", job.name, name)
-            remember(name, job.account.region, job.account.profile)
-            return started
+    if started := job._successor():
+        remember(started.name, job.account.region, job.account.profile)
+        return started
+    names = job._later_choices()
     spent = _spent(job) if names and spec.resources.max_cost else 0.0
     for choice, name in names.items():
         log.info("%s found no capacity. Falling back to choice %d of %d.", job.name, choice + 1, len(choices(spec)))
@@ -146,7 +146,8 @@ def _next_job(job: SageMakerJob, record: JobRecord, spec: JobSpec) -> SageMakerJ
                 return started
             raise
         except AwsError as error:
-            if error.code != "ResourceLimitExceeded":
+            # No quota, or a type that the region lacks: neither says anything about the choices after it.
+            if error.code not in ("ResourceLimitExceeded", "ValidationException"):
                 raise
             log.warning("%s", error)
     log.warning("%s found no capacity, and no choice is left. `launch resume` starts the list again.", job.name)

@@ -9,6 +9,7 @@ from launcher.aws.job import SageMakerJob, list_jobs
 from launcher.errors import LaunchError, NoSuchJob
 from tests.support.cloud import foreign_job, submitted
 from tests.support.command import launch, launch_json
+from tests.support.price_list import price_list
 
 
 @pytest.fixture
@@ -78,6 +79,20 @@ def test_status_shows_interruptions_the_billed_cost_and_the_spot_saving(inert, t
     status = job.status()
     assert (status.interruptions, status.instance_count, status.spot) == (2, 2, True)
     assert (status.cost, status.spot_saving) == pytest.approx((0.3 * 2 * 10, 0.7))
+
+
+def test_the_cost_of_a_mixed_cluster_is_unknown_and_not_that_of_its_first_group(inert, name):
+    groups = [
+        {"InstanceType": kind, "InstanceCount": 1, "InstanceGroupName": kind[3:5]}
+        for kind in ("ml.g5.xlarge", "ml.c5.xlarge")
+    ]
+    theirs = foreign_job(inert, name)
+    theirs.wait_for_phase("Training")
+    theirs.end()
+    theirs.request["ResourceConfig"] = {"InstanceGroups": groups}
+    inert.reply("pricing:GetProducts", price_list)
+    status = SageMakerJob(Account(), name).status()
+    assert status.billable_seconds and status.cost is None
 
 
 def test_status_names_the_instances_that_sagemaker_chose(inert, tmp_path):

@@ -1,3 +1,4 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,6 +104,46 @@ def test_sagemakers_own_limit_on_waiting_moves_on(inert, tmp_path):
     assert follow_run(first, finishing(inert)).status().instance_count == 3
 
 
+@pytest.mark.parametrize(("waited", "hosts"), [(3600, 3), (3000, 2)])
+def test_a_plain_stop_is_a_lack_of_capacity_only_once_the_pending_limit_has_passed(inert, tmp_path, waited, hosts):
+    inert.training.no_capacity(instance_count=2)
+    resources = "{instance_type: ml.g5.xlarge, instance_count: 2, wait: 1h, fallback: [{instance_count: 3}]}"
+    first = submitted(tmp_path, f"resources: {resources}")
+    inert.job(first.name).stop_after_waiting(waited)
+    assert follow_run(first, finishing(inert)).status().instance_count == hosts
+
+
+def test_the_first_jobs_name_stops_and_fetches_the_job_that_the_run_fell_back_to(inert, tmp_path):
+    inert.training.no_capacity(spot=True, error=True)
+    first, stopped = submitted(tmp_path, THREE_CHOICES), []
+
+    def on_change(status):
+        if status.phase == "Training" and not stopped:
+            stopped.append(elsewhere(first).stop().name)
+            assert stopped == [status.name]
+            assert inert.job(status.name).wait() == "Stopped"
+
+    last = follow_run(first, on_change)
+    assert counts(inert) == [2, 3, 4] and stopped == [last.name]
+    model = shutil.make_archive(tmp_path / "model", "gztar", tmp_path, "job.yaml")
+    inert.client("s3").upload_file(model, inert.bucket, f"launch/jobs/{last.name}/output/model.tar.gz")
+    assert (first.fetch(tmp_path / "out")[0] / "job.yaml").exists()
+
+
+@pytest.mark.timeout(60)
+def test_a_new_message_within_a_phase_is_told(inert, tmp_path):
+    first, told = submitted(tmp_path), []
+    running = inert.job(first.name)
+    running.wait_for_phase("Training")
+
+    def on_change(status):
+        told.append(status.phases[-1].message)
+        running.end() if "news" in told else running._enter("Training", "news")
+
+    follow_run(first, on_change)
+    assert told[1] == "news" and len(told) == 3
+
+
 def test_the_wait_starts_again_after_an_interruption_and_the_budget_does_not(inert, tmp_path):
     first = submitted(tmp_path, THREE_CHOICES, "resources.hourly_price=10", "resources.max_cost=100")
     running = inert.job(first.name)
@@ -123,6 +164,14 @@ def test_a_choice_without_quota_is_passed_over(inert, tmp_path, caplog):
     inert.exceed_quota(limit=0, times=1)
     assert follow_run(first, finishing(inert)).status().instance_count == 4
     assert "Ask for more" in caplog.text
+
+
+def test_a_choice_that_the_region_refuses_is_passed_over(inert, tmp_path, caplog):
+    inert.training.no_capacity(instance_count=2, error=True)
+    first = submitted(tmp_path, THREE_CHOICES)
+    inert.fail(CREATE, "ValidationException", "not offered here", times=1)
+    assert follow_run(first, finishing(inert)).status().instance_count == 4
+    assert "not offered here" in caplog.text
 
 
 def test_when_no_choice_has_capacity_the_last_job_is_the_outcome(inert, tmp_path, caplog):

@@ -150,6 +150,12 @@ class TrainingJob:
     def time_out(self, limit="MaxRuntimeExceeded"):
         self.stop(limit)
 
+    def stop_after_waiting(self, seconds):
+        """Ends a job that has no hosts as a plain Stopped, as if it had been created that long ago."""
+        self._phases[0]["StartTime"] -= seconds
+        self.stop()
+        self.wait()
+
     def interrupt(self, *, sigterm=True):
         """Takes the hosts away, and returns once they are gone. The job starts again on wiped disks."""
         self.wait_for_phase("Training")
@@ -179,6 +185,7 @@ class TrainingJob:
             "OutputDataConfig": {"KmsKeyId": "", **self.request["OutputDataConfig"]},
             "ModelArtifacts": {"S3ModelArtifacts": f"{output}/{self.name}/output/model.tar.gz"},
             "CreationTime": self.created,
+            "LastModifiedTime": self.ended or self._phases[-1]["StartTime"],
             "TrainingStartTime": self.started,
             "TrainingEndTime": self.ended if self.started else None,
             "TrainingTimeInSeconds": seconds,
