@@ -36,7 +36,7 @@ def make_plan(spec: JobSpec, code: Code, context: Context) -> Plan:
     world_size = per_host and per_host * cluster.instance_count
     if not is_local:
         check_cloud(spec, walk, code, context, findings)
-        findings.problems += distribution_problems(choice.spec)
+        findings.problems += distribution_problems(spec)
     elif world_size:
         check_scaling(spec, cluster, world_size, findings, may_idle=context.run is not None)
 
@@ -55,7 +55,7 @@ def make_plan(spec: JobSpec, code: Code, context: Context) -> Plan:
     )
     for name in spec.hyperparameters.keys() & estimator_flags(choice.spec, record, context.region).keys():
         findings.refuse(("hyperparameters", name), "launch sets this itself. Remove it.")
-    max_run, cost = run_limit(spec, choice, context, findings)
+    max_run, cost = run_limit(spec, walk[context.choice :], context, findings)
     request = build_request(choice, record, context, max_run)
     check_limits(request, findings)
     if findings.problems:

@@ -24,6 +24,22 @@ _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$
 _REPOSITORY = re.compile(r"(?=.{2,256}$)[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*")
 _CODEARTIFACT = re.compile(r"arn:[\w-]+:codeartifact:[\w-]+:\d{12}:repository/[^/]+/[^/]+|.*\$\{.*")
 
+# Replaced, these would drop launch's own channels, or leave the record, the budget or a setting out of step.
+_OWN_FIELDS = {
+    "TrainingJobName": "name, or --idempotency-key",
+    "InputDataConfig": "inputs",
+    "Tags": "aws.tags",
+    "EnableManagedSpotTraining": "spot",
+    "EnableNetworkIsolation": "aws.network_isolation",
+    "AlgorithmSpecification.TrainingImage": "image.uri",
+    "AlgorithmSpecification.ContainerEntrypoint": "entrypoint",
+    "CheckpointConfig.S3Uri": "checkpoints.uri",
+    "ResourceConfig.InstanceType": "resources.instance_type",
+    "ResourceConfig.InstanceCount": "resources.instance_count",
+    "ResourceConfig.InstancePreferences": "resources.fallback",
+    "StoppingCondition.MaxRuntimeInSeconds": "resources.max_run",
+}
+
 
 def check_anywhere(spec: JobSpec, code: Code, findings: Findings) -> None:
     """What holds for a local run as for SageMaker."""
@@ -126,8 +142,11 @@ def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context,
             _check_s3_uri(uri, place, findings)
     if aws.bucket and not _S3_URI.fullmatch(f"s3://{aws.bucket.replace('/', ' ')}"):
         findings.refuse("aws.bucket", f"{aws.bucket!r} is not a bucket's name. Give the name alone, without s3://.")
-    if "TrainingJobName" in aws.request:
-        findings.refuse("aws.request.TrainingJobName", "launch names the job. Set name, or pass --idempotency-key.")
+    for field, own_key in _OWN_FIELDS.items():
+        section, _, name = field.rpartition(".")
+        given = aws.request.get(section) if section else aws.request
+        if isinstance(given, dict) and name in given:
+            findings.refuse(f"aws.request.{field}", f"would replace what launch sets. Use {own_key}.")
     for name in aws.tags:
         if name.lower().startswith("aws:"):
             findings.refuse(("aws", "tags", name), "AWS keeps the prefix aws: for its own tags.")

@@ -117,6 +117,21 @@ def test_max_cost_becomes_a_time_limit_that_counts_the_grace_period(plan_of):
     assert later.request["StoppingCondition"]["MaxRuntimeInSeconds"] == 3600 - 120
 
 
+@pytest.mark.parametrize(
+    ("overrides", "dollars"),
+    [
+        ([], 120),
+        (["spot=true"], 80 + 120),
+        (["spot=true", "resources.max_cost=150"], 150),
+        (["spot=true", "resources.fallback=[{instance_type: ml.p5.48xlarge}]"], None),
+    ],
+)
+def test_the_worst_case_covers_the_whole_fallback_list(plan_of, overrides, dollars):
+    an_hour = ["resources.max_run=58m", "resources.hourly_price=40", "resources.fallback=[{instance_count: 3}]"]
+    cost = plan_of(P4D, *an_hour, *overrides).cost
+    assert (cost.hourly, cost.worst_case) == (80, dollars)
+
+
 def test_on_demand_fallbacks_become_one_request(plan_of):
     plan = plan_of(P4D, "resources.fallback=[{instance_type: ml.p5.48xlarge, instance_count: 1, wait: 1h}]")
     assert plan.request["ResourceConfig"] == {
@@ -157,6 +172,13 @@ def test_spot_fallbacks_are_separate_requests_with_the_first_ones_global_batch(p
         ("aws: {subnets: [subnet-1]}", "needs subnets and security_groups"),
         ("aws: {request: {RetryStrategi: {}}}", "aws.request.RetryStrategi: is no field of CreateTrainingJob. Did you"),
         ("aws: {request: {RetryStrategy: {MaximumRetryAttempts: 31}}}", "MaximumRetryAttempts: is 31, and"),
+        ("aws: {request: {InputDataConfig: []}}", "aws.request.InputDataConfig: would replace what launch sets"),
+        ("aws: {request: {StoppingCondition: {MaxRuntimeInSeconds: 9}}}", "Use resources.max_run."),
+        (
+            "distribution: smddp\nimage: {pytorch: 2.2}\n"
+            "resources: {instance_type: ml.p4d.24xlarge, fallback: [{instance_type: ml.g5.xlarge}]}",
+            "not on ml.g5.xlarge",
+        ),
         ("aws: {network_isolation: true}\ncheckpoints: {sync: direct}", "checkpoints.sync: needs the network"),
         ("resources: {max_run: 29d}", "at most 28d"),
         ("resources: {max_cost: 10}", "the price of ml.m5.xlarge is unknown"),
