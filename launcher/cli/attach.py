@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.aws.errors import AwsError, NoAccess
 from launcher.cli.terminal import say, show
+from launcher.errors import ServiceError
 
 if TYPE_CHECKING:
     from launcher.aws.job import SageMakerJob
@@ -111,10 +111,11 @@ class _Watcher:
         from launcher.aws.job import SageMakerJob
         from launcher.cli import render
 
-        try:
-            render.log_lines(SageMakerJob(self._account, name).logs(follow=True), to_stderr=True)
-        except AwsError as error:
-            say(f"warning: the log is not shown: {error}")
-        except (NoAccess, BrokenPipeError):
-            # The main thread meets the same, and reports it.
-            pass
+        job = SageMakerJob(self._account, name)
+        # What ends the main thread too is for that thread to report.
+        with suppress(ServiceError, BrokenPipeError):
+            try:
+                render.log_lines(job.logs(follow=True), to_stderr=True)
+            except ServiceError as error:
+                job._describe()
+                say(f"warning: the log is not shown: {error}")

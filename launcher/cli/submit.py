@@ -47,7 +47,7 @@ def submit(
     if dry_run:
         from launcher.cli import render
 
-        render.plan(*client.dry_run(loaded, account=account, build=build, idempotency_key=key), as_json)
+        render.plan(*client.dry_run(loaded, account=account, build=build, sdk=sdk, idempotency_key=key), as_json)
         return
     with upload_bars() as on_upload:
         job = client.submit(loaded, account=account, build=build, sdk=sdk, idempotency_key=key, on_upload=on_upload)

@@ -45,13 +45,19 @@ def to_estimator(
     return pytorch.PyTorch.from_draft(draft, bundle, session or arguments.plain_session(draft.account))
 
 
-def submit_through_sdk(account: Account, spec: JobSpec, plan: Plan) -> None:
-    """Has the SDK's own estimator create the plan's job. The bundle, the inputs and the record must be uploaded."""
+def check_for_sdk(spec: JobSpec, plan: Plan) -> None:
+    """Loads the SDK quietly. Raises where it is not installed, or cannot send the plan."""
     for name in ("sagemaker", "sagemaker.config"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     # The SDK logs to the stdout that it finds as it loads, and ours is for the job's name.
     with redirect_stdout(sys.stderr):
         from launcher.client.sdk import arguments
+    arguments.check_sendable(spec, plan)
+
+
+def submit_through_sdk(account: Account, spec: JobSpec, plan: Plan) -> None:
+    """Has the SDK's own estimator create the job, after `check_for_sdk` and the uploads."""
+    from launcher.client.sdk import arguments
 
     session = arguments.plain_session(account, sagemaker_client=account.client("sagemaker"))
     estimator = arguments.estimator_for(arguments.PyTorch, spec, plan, session)

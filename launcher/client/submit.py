@@ -54,8 +54,12 @@ class Draft:
             if each.uri and each.is_local
         }
         types = {cluster.instance_type for cluster in clusters(spec)}
-        # Only a budget is worth the wait for the price list.
-        prices = hourly_prices(account, types) if spec.resources.max_cost else cached_prices(account.region, types)
+        if spec.resources.hourly_price:
+            types.discard(spec.resources.instance_type)
+        prices = cached_prices(account.region, types)
+        if spec.resources.max_cost:
+            # Only a budget is worth the wait for the price list, and it is worth asking again after a failure.
+            prices = hourly_prices(account, types, refresh=prices.keys() != types)
         if spec.resources.max_cost and not (prices or spec.resources.hourly_price):
             # The price look-up hides its failures. Missing credentials must not read as a fault of the spec.
             account.client("sts").get_caller_identity()
@@ -73,8 +77,12 @@ class Draft:
     def plan(self) -> Plan:
         return make_plan(self.spec, self.code, self.context)
 
-    def check(self, plan: Plan) -> Claim:
+    def check(self, plan: Plan, *, sdk: bool = False) -> Claim:
         """Raises whatever can be known before an upload. Writes nothing."""
+        if sdk:
+            from launcher.client.estimator import check_for_sdk
+
+            check_for_sdk(self.spec, plan)
         if not self.context.choice:
             for later in range(1, len(choices(self.spec))):
                 self.with_context(choice=later).plan()
@@ -124,7 +132,7 @@ def submit(
     plan = draft.plan()
     if idempotency_key is not None and (job := _submitted_before(draft, plan)):
         return job
-    claim = draft.check(plan)
+    claim = draft.check(plan, sdk=sdk)
     announce(plan)
     upload_bundle(draft.objects, bundle, plan.record.bundle_uri, on_upload)
     if draft.context.baked:
@@ -135,7 +143,12 @@ def submit(
 
 
 def dry_run(
-    spec: JobSpec, *, account: Account | None = None, build: bool = False, idempotency_key: str | None = None
+    spec: JobSpec,
+    *,
+    account: Account | None = None,
+    build: bool = False,
+    sdk: bool = False,
+    idempotency_key: str | None = None,
 ) -> tuple[Plan, Bundle]:
     """The plan that `submit` would send, after the same look-ups and checks. Builds, uploads and creates nothing."""
     bundle = prepare(spec, baked=build)
@@ -143,7 +156,7 @@ def dry_run(
     plan = draft.plan()
     for warning in plan.warnings:
         log.warning("%s", warning)
-    draft.check(plan)
+    draft.check(plan, sdk=sdk)
     return plan, bundle
 
 

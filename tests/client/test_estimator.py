@@ -189,6 +189,14 @@ def test_without_the_sdk_the_error_names_the_extra(project, monkeypatch):
         launcher.to_estimator(project)
 
 
+def test_without_the_sdk_submit_uploads_nothing(inert, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "launcher.client.sdk", raising=False)
+    monkeypatch.setitem(sys.modules, "sagemaker.pytorch", None)
+    with pytest.raises(UsageError, match="extra `sdk`"):
+        submitted(tmp_path, sdk=True)
+    assert not inert.made("s3:Put*")
+
+
 def test_each_fit_is_a_job_of_its_own_with_the_estimators_changes(standin, project):
     from sagemaker.pytorch import PyTorch
 

@@ -14,6 +14,7 @@ from launcher.client.submit import submit
 from launcher.errors import ServiceError, SpecError, UsageError
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.price_list import price_list
 
 CREATE = "sagemaker:CreateTrainingJob"
 
@@ -136,6 +137,14 @@ def test_a_missing_role_or_an_empty_input_stops_it_before_any_upload(inert, tmp_
     assert inert.keys() == [] and not inert.made("iam:Create*")
 
 
+def test_a_budget_asks_for_its_price_again_straight_after_a_failure(inert, tmp_path):
+    spec = "resources: {instance_type: ml.g5.xlarge, max_cost: 3}"
+    with pytest.raises(SpecError, match="is unknown"):
+        submitted(tmp_path, spec)
+    inert.reply("pricing:GetProducts", price_list)
+    assert submitted(tmp_path, spec).description["StoppingCondition"] == {"MaxRuntimeInSeconds": 7200 - 120}
+
+
 def test_a_budget_that_a_later_choice_cannot_keep_is_refused_now(inert, tmp_path):
     spec = "spot: true\nresources: {max_cost: 5, hourly_price: 1, fallback: [{instance_type: ml.c5.xlarge}]}"
     with pytest.raises(SpecError, match=r"price of ml\.c5\.xlarge is unknown"):
@@ -196,6 +205,20 @@ def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path):
     assert process.returncode == 130
     assert "still runs" in said and f"launch stop {name}" in said and "Traceback" not in said
     assert inert.job(name).status == "InProgress"
+
+
+@pytest.mark.timeout(120)
+def test_follow_says_when_only_the_log_is_out_of_reach(inert, tmp_path):
+    inert.expire("logs:*")
+    command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN), "--follow"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        name = process.stdout.readline().strip()
+        try:
+            assert any("the log is not shown" in line for line in process.stderr)
+        finally:
+            inert.job(name).end()
+        process.communicate()
+    assert process.returncode == 0
 
 
 def test_the_record_keeps_no_path_of_a_local_input(inert, tmp_path):

@@ -73,14 +73,18 @@ def plain_session(account: Account, **clients: Any) -> Session:
         return Session(account.boto3_session(), sagemaker_config=_NO_TELEMETRY, **clients)
 
 
-def estimator_for(kind: type[_Estimator], spec: JobSpec, plan: Plan, session: Session) -> _Estimator:
+def check_sendable(spec: JobSpec, plan: Plan) -> None:
     """Raises SpecError for what the request holds and the estimator has no argument for."""
-    fields = dict(_fields(plan.request, ""))
-    if beyond := [name for name in fields if name not in (*_ARGUMENTS, *_CARRIED_OTHERWISE)]:
+    if beyond := [name for name, _ in _fields(plan.request, "") if name not in (*_ARGUMENTS, *_CARRIED_OTHERWISE)]:
         message = "the SDK's estimator cannot send {}. Remove it, or use plain `launch submit`."
         raise SpecError(
             spec.problem(_SPEC_KEYS.get(name, f"aws.request.{name}"), message.format(name)) for name in beyond
         )
+
+
+def estimator_for(kind: type[_Estimator], spec: JobSpec, plan: Plan, session: Session) -> _Estimator:
+    check_sendable(spec, plan)
+    fields = dict(_fields(plan.request, ""))
     derived = estimator_flags(spec, plan.record, session.boto_region_name).keys() - {_FLAG_WITHOUT_ARGUMENT}
     estimator = kind(
         entry_point=plan.record.code.entrypoint,
