@@ -22,6 +22,8 @@ _REJECTED = {
 _DENIED = {"403", "AccessDenied", "AccessDeniedException", "AllAccessDisabled", "UnauthorizedOperation"}
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "TooManyRequestsException"}
 _ABSENT = {"404", "NoSuchBucket", "NoSuchEntity", "NoSuchKey", "ResourceNotFound", "ResourceNotFoundException"}
+# botocore makes these calls itself, to get a profile's credentials. Their refusal is not that of the call in hand.
+_SIGNING_IN = ("sts:AssumeRole", "awsssoportal:", "signin:")
 _QUOTA = re.compile(r"limit '(.+?)' is (\d+) \w+, with current utilization of (\d+) \w+ and a request delta of (\d+)")
 _SIGN_IN = "Sign in again (`aws sso login` or `aws configure`), or choose another profile with --profile."
 
@@ -89,6 +91,8 @@ def _refusal(error: Mapping[str, Any], action: str, region: str | None, paramete
         return NoAccess(f"the AWS credentials have expired. {_SIGN_IN}")
     if code in _REJECTED:
         return NoAccess(f"AWS rejected the credentials ({code}): {reason}. {_SIGN_IN}")
+    if action.startswith(_SIGNING_IN) and code not in _THROTTLED:
+        return NoAccess(f"the AWS profile gave no credentials, as {action} failed ({code}): {reason}. {_SIGN_IN}")
     if "Bucket" in parameters:
         action += f" on s3://{parameters['Bucket']}/{parameters.get('Key') or parameters.get('Prefix') or ''}"
     if code in _DENIED:

@@ -92,3 +92,11 @@ def test_expired_credentials_get_one_chance_to_renew_themselves(inert):
     with pytest.raises(NoAccess, match="have expired"):
         Account().client("sagemaker").list_training_jobs()
     assert len(inert.calls) <= 2
+
+
+def test_a_profile_whose_role_is_refused_does_not_read_as_a_denied_call(inert, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(f"[profile team]\nrole_arn = {inert.role}\ncredential_source = Environment\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    inert.deny("sts:AssumeRole")
+    with pytest.raises(NoAccess, match=r"sts:AssumeRole.*--profile"):
+        Account(profile="team").client("s3").list_buckets()
