@@ -67,7 +67,8 @@ class Scope:
 
     @property
     def written(self) -> list[str | None]:
-        return [self.root, self.spec.aws.output_uri, self.spec.checkpoints.uri]
+        """By a job. Bundles and inputs are shared by their hashes, so no job may change them."""
+        return [f"{Locations.in_bucket(self.bucket).output}/", self.spec.aws.output_uri, self.spec.checkpoints.uri]
 
     @property
     def inputs(self) -> list[str | None]:
@@ -137,7 +138,7 @@ def role_policy(scope: Scope) -> Policy:
         _allow("WriteMetrics", ["cloudwatch:PutMetricData"], ["*"]),
         _allow("StoreJobs", _READ_WRITE, scope.objects(*scope.written)),
         _allow("PruneCheckpoints", ["s3:DeleteObject"], scope.objects(checkpoints)),
-        _allow("ReadData", ["s3:GetObject"], scope.objects(*scope.inputs)),
+        _allow("ReadData", ["s3:GetObject"], scope.objects(scope.root, *scope.inputs)),
         _allow("ListBuckets", ["s3:ListBucket"], scope.buckets(*scope.written, *scope.inputs)),
         *_pulling(scope),
         _allow("ReadSecrets", ["secretsmanager:GetSecretValue"], _secrets(scope, spec.secrets.values())),

@@ -98,6 +98,8 @@ aws: {{output_uri: 's3://{other}/out/'}}
     assert allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{other}/out/{job.name}/output/model.tar.gz")
     assert allows(policies["role"], "s3:DeleteObject", f"arn:aws:s3:::{other}/runs/a/step-1/weights")
     assert not allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{other}/train/a")
+    assert not allows(policies["role"], "s3:PutObject", job._record().bundle_uri.replace("s3://", "arn:aws:s3:::"))
+    assert allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{setup.bucket}/launch/jobs/a/checkpoints/b")
     assert not allows(policies["role"], "s3:DeleteObject", f"arn:aws:s3:::{other}/out/{job.name}/output/model.tar.gz")
 
 
