@@ -11,13 +11,15 @@ from launcher.local.folder import JobFolder
 from launcher.packaging.docker import docker
 from launcher.packaging.image import remove_image, stale_images
 from tests.support.docker import small_image
-from tests.support.local_runs import plain_project, run
+from tests.support.local_runs import log_of, plain_project, run
 
 pytestmark = pytest.mark.docker
 
 LOOKS_AT_THE_CONTAINER = """
     import json, os, pathlib, shutil, socket
     host = socket.gethostname()
+    # As runtime.init() would. Without it, direct sync fails the job as soon as one host has finished.
+    pathlib.Path(os.environ["LAUNCH_SIGNAL_DIR"], "runtime").touch()
     store = json.load(open("/opt/ml/input/data/launch-job/job.json"))["settings"]["checkpoints"]["uri"]
     for folder in ("/opt/ml/model", store.removeprefix("file://")):
         path = pathlib.Path(folder, host)
@@ -48,6 +50,7 @@ def test_hosts_meet_by_name_and_their_files_end_up_the_users_own(small, tmp_path
     with caplog.at_level(logging.INFO):
         job = run(spec, engine="auto")
 
+    assert job.status().status == "Completed", log_of(job)
     seen = json.loads(next(job.logs(rank=1)).text.partition("] ")[2])
     assert seen == {"host": "algo-2", "addresses": 2, "shared_memory": True, "key": None}
     assert [path.stat().st_uid for path in (JobFolder(job.name).root / "checkpoints").iterdir()] == [owner, owner]
