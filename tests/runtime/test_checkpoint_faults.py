@@ -197,6 +197,21 @@ def test_after_sigterm_the_ranks_wait_for_an_agent_that_marks_its_uploads(tmp_pa
     assert "Warning" not in attempt.finish(143).log
 
 
+def test_a_pause_waits_for_the_agent_too(tmp_path):
+    mark = """
+if step.index == 2:
+    job._loop._saver.wait()
+    (next(job.checkpoint_dir.iterdir()) / "state.json.sagemaker-uploaded").touch()
+"""
+    attempt = Run(tmp_path, sync="managed").start(pause_after=3, during=mark)
+    attempt.until(lambda: 3 in attempt.steps_of("stored")).processes[0].join(0.5)
+
+    assert attempt.running and "Pausing" not in attempt.log
+    for path in list(attempt.layouts[0].checkpoints.glob("step-000000003-*/*")):
+        path.with_name(path.name + ".sagemaker-uploaded").touch()
+    assert "Pausing after 3" in attempt.finish().log
+
+
 def test_a_non_finite_loss_on_one_rank_fails_the_job_before_the_save(tmp_path):
     run = Run(tmp_path, keep=1, loss="loss * (float('nan') if (step.index, job.rank) == (5, 1) else 1)")
     failed = run.start(2).finish(1)

@@ -99,15 +99,18 @@ class Loop:
                 if self._saver:
                     self._saver.wait()
             progress.tell()
+            unfinished = self.step < total and not self._stopped
             if self._saver:
                 self._saver.flush()
+                if unfinished:
+                    self._saver.await_agent()
             # A signal that came during the last save must not be lost, or the job would run on into the SIGKILL.
             if any(self.peers.gather(self._signalled)):
-                if self._saver:
+                if self._saver and not unfinished:
                     self._saver.await_agent()
                 self._report.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
                 raise SystemExit(STOPPED_EXIT_CODE)
-        if self.step < total and not self._stopped:
+        if unfinished:
             self._report.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
         reseed(self.seed, "end")
 
