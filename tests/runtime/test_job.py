@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from launcher import runtime
+from launcher.runtime.training.batches import Request, loading
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.weights import load_weights
 from tests.support.ranks import run_source
@@ -284,3 +285,15 @@ def test_unusable_weights_are_named(tmp_path, name):
         (tmp_path / f"text.{suffix}").write_text("not weights at all")
     with pytest.raises((ValueError, FileNotFoundError), match=str(tmp_path / name)):
         load_weights(torch.nn.PReLU(), str(tmp_path / name), Peers(), print, strict=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_copied_on_a_side_stream_arrive_whole_behind_a_busy_gpu():
+    device, rows = torch.device("cuda", 0), torch.arange(64.0)[:, None].repeat(1, 2**18)
+    requests = [Request([index], (0,), (0,)) for index in range(len(rows))]
+    means = []
+    with loading(rows, requests, None, 2, device) as batches:
+        for batch in batches:
+            torch.cuda._sleep(10_000_000)
+            means.append(batch.mean())
+    assert torch.stack(means).tolist() == pytest.approx(range(len(rows)))

@@ -55,8 +55,9 @@ def _load(source: Any, requests: Any, workers: int, device: torch.device) -> Gen
             worker_init_fn=_outlast_sigterm,
             generator=torch.Generator(),
         )
+    stream = torch.cuda.Stream(device) if workers and device.type == "cuda" else None
     for batch in loaded:
-        yield batch if device.type == "cpu" else to_device(batch, device)
+        yield batch if device.type == "cpu" else to_device(batch, device, stream)
 
 
 @dataclass
@@ -101,14 +102,25 @@ def _outlast_sigterm(worker: int) -> None:
     threading.Thread(target=end_when_the_rank_says_so, daemon=True).start()
 
 
-def to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: Any, device: torch.device, stream: torch.cuda.Stream | None = None) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+        return _copy_aside(value, device, stream) if stream is not None else value.to(device, non_blocking=True)
     if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
+        return {key: to_device(item, device, stream) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
+        items = [to_device(item, device, stream) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+def _copy_aside(tensor: torch.Tensor, device: torch.device, stream: torch.cuda.Stream) -> torch.Tensor:
+    """The host runs ahead of the GPU, so on a stream of its own the copy overlaps the step before it."""
+    with torch.cuda.stream(stream):
+        copy = tensor.to(device, non_blocking=True)
+    computing = torch.cuda.current_stream(device)
+    computing.wait_stream(stream)
+    # Otherwise its memory could go to the next copy while a kernel still reads it.
+    copy.record_stream(computing)
+    return copy
