@@ -53,14 +53,4 @@ def build_optimizer(
         for group in groups:
             for parameter in group["params"]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    optimizer.register_load_state_dict_post_hook(_lay_out_like_parameters)
     return optimizer
-
-
-def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """A checkpoint holds contiguous tensors. Beside channels-last weights they would change the order of LAMB's sums,
-    and the fused kernels refuse them."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -87,20 +87,6 @@ def test_biases_and_norms_decay_only_when_asked(name, decay_all):
     assert shrank == {"0.weight": True, "0.bias": decay_all, "1.weight": decay_all, "1.bias": decay_all}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_restored_moments_are_laid_out_like_their_channels_last_weights(name):
-    model = torch.nn.Conv2d(3, 4, 3, bias=False).to(memory_format=torch.channels_last)
-    optimizer = build_optimizer(name, model, lr=0.1, weight_decay=0.1)
-    model.weight.grad = torch.rand_like(model.weight)
-    optimizer.step()
-    saved = optimizer.state_dict()
-    saved["state"] = {0: {key: value.contiguous() for key, value in saved["state"][0].items()}}
-    optimizer.load_state_dict(saved)
-    moments = {key: value for key, value in optimizer.state[model.weight].items() if value.ndim}
-    assert {value.stride() for value in moments.values()} == {model.weight.stride()}
-    assert all(torch.equal(value, saved["state"][0][key]) for key, value in moments.items())
-
-
 def test_fused_sgd_has_no_momentum_after_a_first_step_that_overflows(monkeypatch):
     # Memory that nothing has written may hold anything.
     monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, 1e30))
