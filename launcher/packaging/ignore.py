@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -32,10 +34,19 @@ def is_worth_shipping(entry: os.DirEntry[str]) -> bool:
 class _Rules:
     """The patterns of one folder's ignore files."""
 
-    def __init__(self, folder: str, files: Iterable[str]) -> None:
+    def __init__(self, folder: str, files: Iterable[str], source: str) -> None:
         self._base = len(os.path.join(folder, ""))
         lines = [line for file in files for line in Path(file).read_text("utf-8-sig", "surrogateescape").splitlines()]
-        self._patterns = GitIgnoreSpec.from_lines(lines)
+        # A pattern from above that covers the source folder itself would leave nothing to ship.
+        way_down = f"{source}/"[self._base :] if Path(folder) in Path(source).parents else None
+        patterns: list[Any] = []
+        for line in lines:
+            # Git passes over a malformed pattern, such as one that ends in a backslash.
+            with suppress(ValueError):
+                pattern = GitIgnoreSpec.from_lines([line])
+                if not (way_down and pattern.match_file(way_down)):
+                    patterns += pattern.patterns
+        self._patterns = GitIgnoreSpec(patterns)
 
     def ignores(self, path: str) -> bool | None:
         """None where no pattern speaks of the path."""
@@ -46,19 +57,17 @@ class IgnoreRules:
     """Git's rules: those of the folders above in the same repository count, and the nearest one wins."""
 
     def __init__(self, source: str) -> None:
+        self._source = source
         folders = [Path(source), *Path(source).parents]
         depth = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
         inherited: list[_Rules] = []
         for folder in reversed(folders[1 : depth + 1]):
             inherited = self._rules_in(str(folder)) + inherited
-        # Rules that leave out the source folder itself would leave nothing to ship.
-        inherited = [rules for rules in inherited if not rules.ignores(f"{source}/")]
         self._by_folder = {source: self._rules_in(source) + inherited}
 
-    @staticmethod
-    def _rules_in(folder: str) -> list[_Rules]:
+    def _rules_in(self, folder: str) -> list[_Rules]:
         files = [path for name in (".git/info/exclude", *_IGNORE_FILES) if os.path.isfile(path := f"{folder}/{name}")]
-        return [_Rules(folder, files)] if files else []
+        return [_Rules(folder, files, self._source)] if files else []
 
     def _nearest_first(self, folder: str) -> list[_Rules]:
         if folder not in self._by_folder:

@@ -43,7 +43,7 @@ def test_ignore_rules_agree_with_git(tmp_path):
     rules = {
         ".gitignore": "*.log\nbuild/\n/src/data\n",
         "src/.gitignore": "!keep.log\r\n",
-        "src/sub/.gitignore": "*.tmp\n",
+        "src/sub/.gitignore": "*.tmp\nbuild\\\n",
     }
     spec = write(tmp_path, {f"src/{name}": "" for name in files} | rules)
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
@@ -61,8 +61,8 @@ def test_launchignore_leaves_more_out_and_takes_some_back(tmp_path):
 
 def test_a_project_inside_an_ignored_folder_still_ships(tmp_path):
     (tmp_path / ".git").mkdir()
-    (tmp_path / ".gitignore").write_text("scratch/\n")
-    assert shipped(write(tmp_path / "scratch", {"src/model.py": ""})) == ["model.py", "train.py"]
+    (tmp_path / ".gitignore").write_text("scratch/\n*.pem\n")
+    assert shipped(write(tmp_path / "scratch", {"src/model.py": "", "src/key.pem": ""})) == ["model.py", "train.py"]
 
 
 def test_includes_and_wheels_ship_even_if_ignored(tmp_path):
