@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tarfile
 import zlib
 from pathlib import Path
@@ -9,14 +10,23 @@ from typing import IO
 
 from launcher.errors import LaunchError
 
+log = logging.getLogger(__name__)
+
 
 def unpack(archive: IO[bytes], folder: Path) -> None:
     """Never writes outside `folder`, whatever names and links the archive holds."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tarfile.open(fileobj=archive, mode="r|*") as members:
-            members.extractall(folder, filter="data")
-    except tarfile.FilterError as error:
-        raise LaunchError(f"refused to unpack the rest of the archive into {folder}: {error}.") from None
+            members.extractall(folder, filter=_inside)
     except (tarfile.TarError, zlib.error, EOFError) as error:
         raise LaunchError(f"the archive for {folder} is damaged: {error}.") from None
+
+
+def _inside(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+    # A link to /opt/ml/checkpoints is an easy slip, and must not cost the model that comes after it.
+    try:
+        return tarfile.data_filter(member, folder)
+    except tarfile.FilterError as error:
+        log.warning("not unpacked: %s.", error)
+        return None

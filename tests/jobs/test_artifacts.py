@@ -17,10 +17,13 @@ def archive(*members):
     return io.BytesIO(data.getvalue())
 
 
-@pytest.mark.parametrize("members", [[("../escaped", None)], [("up", ".."), ("up/escaped", None)]])
-def test_unpacking_never_writes_outside_its_folder(tmp_path, members):
-    with pytest.raises(LaunchError, match="refused to unpack"):
-        unpack(archive(*members), tmp_path / "model")
+@pytest.mark.parametrize(
+    "members", [[("../escaped", None)], [("up", ".."), ("up/escaped", None)], [("last", "/opt/ml/checkpoints")]]
+)
+def test_unpacking_never_writes_outside_its_folder(tmp_path, members, caplog):
+    unpack(archive(*members, ("model.pt", None)), tmp_path / "model")
+    assert f"not unpacked: {members[0][0]!r}" in caplog.text
+    assert (tmp_path / "model/model.pt").exists()
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
