@@ -84,6 +84,8 @@ def _run_python(folder: str, argv: list[str]) -> None:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         if os.getpid() == pid:
             probe.report_exception(folder, error)
+        # As the interpreter would, so that exit handlers can tell that the script failed.
+        sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
 
