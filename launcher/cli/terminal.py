@@ -7,6 +7,7 @@ import logging
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -53,4 +54,6 @@ class NoticeHandler(logging.Handler):
     """Shows what the layers below log under `launcher`: info as it is, and warnings marked."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        # A terminal that has gone must not keep a local job from saving.
+        with suppress(OSError):
+            say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())

@@ -30,6 +30,7 @@ _PORTS = range(20000, 32000)
 # launch may itself run inside a training job or under torchrun.
 _FOREIGN = (
     "SM_",
+    "LAUNCH_CHECKPOINT_DIR",
     "TORCHELASTIC_",
     "MASTER_ADDR",
     "MASTER_PORT",
