@@ -133,10 +133,8 @@ def _unmet(lines: list[str], wheel_folder: Path) -> Iterator[str]:
     """Those of `lines`, and of the bundled wheels' own requirements, that this Python does not satisfy."""
     from importlib import metadata
 
-    try:
-        from packaging import requirements
-    except ImportError:
-        from pip._vendor.packaging import requirements  # type: ignore[no-redef]
+    # Only the process engine comes here, and its Python is the client's.
+    from packaging import requirements
 
     bundled = metadata.distributions(path=[str(wheel_folder)])
     for line in [*lines, *(line for wheel in bundled for line in wheel.requires or [])]:
