@@ -87,7 +87,8 @@ def check_price(account: Account, spec: JobSpec) -> Finding:
     """Also fills the cache that `launch plan` reads offline."""
     resources = spec.resources
     types = [cluster.instance_type for cluster in clusters(spec)]
-    dollars = resources.hourly_price or hourly_prices(account, types, refresh=True).get(resources.instance_type)
+    own = {resources.instance_type: resources.hourly_price} if resources.hourly_price else {}
+    dollars = (hourly_prices(account, set(types) - own.keys(), refresh=True) | own).get(resources.instance_type)
     if dollars:
         return Finding("ok", f"${dollars:g} an hour for each {resources.instance_type}, on demand")
     message = f"AWS's price list gave no price for {resources.instance_type} in {account.region}."
@@ -114,7 +115,8 @@ def check_quota(account: Account, spec: JobSpec, *, required: bool) -> Finding:
             "or choose another instance type."
         )
         message = "; ".join(dict.fromkeys(fact for facts in short for fact in facts))
-        return Finding("failed" if required and all(short) else "warning", f"{message}.", remedy)
+        # A later choice without quota is passed over, but the first is the one that `submit` sends.
+        return Finding("failed" if required and short[0] else "warning", f"{message}.", remedy)
     if unlisted := [name for needs in choices for name in needs if name not in limits]:
         message = f"Service Quotas lists no '{unlisted[0]}' in {account.region}."
         return Finding("unknown", message, "Check that SageMaker offers the type there.")

@@ -28,8 +28,14 @@ def run_limit(spec: JobSpec, walk: list[Choice], context: Context, findings: Fin
         if resources.max_cost and context.offline:
             findings.warn("resources.max_cost", f"the price of {unknown[0]} is not known offline; submit looks it up.")
         elif resources.max_cost:
-            message = f"cannot be enforced, because the price of {unknown[0]} is unknown. Set resources.hourly_price."
-            findings.refuse("resources.max_cost", message)
+            advice = (
+                "Set resources.hourly_price."
+                if unknown[0] == resources.instance_type
+                else "Allow pricing:GetProducts, or take that type off the fallback list."
+            )
+            findings.refuse(
+                "resources.max_cost", f"cannot be enforced, because the price of {unknown[0]} is unknown. {advice}"
+            )
         return seconds, Cost(None, None)
 
     hourly = [cluster.instance_count * price for cluster, price in prices.items() if price is not None]

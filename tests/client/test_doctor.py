@@ -6,8 +6,9 @@ import uuid
 import pytest
 
 from launcher.aws.account import Account
-from launcher.aws.checks import check_quota
+from launcher.aws.checks import check_price, check_quota
 from launcher.aws.findings import Finding, run_checks
+from launcher.aws.prices import cached_prices
 from launcher.client.doctor import examine
 from launcher.spec.load import load_spec
 from tests.support.command import launch, launch_json, write_project
@@ -139,14 +140,22 @@ def test_a_role_that_sagemaker_cannot_assume_fails(standin, tmp_path):
         (["resources.instance_count=2"], "ok"),
         (["resources.instance_count=3"], "failed"),
         (["spot=true"], "failed"),
-        (["spot=true", "resources.fallback=[{spot: false}]"], "warning"),
+        (["spot=true", "resources.fallback=[{spot: false}]"], "failed"),
+        (["resources.fallback=[{spot: true}]"], "warning"),
         (["resources.instance_type=ml.g6.xlarge"], "unknown"),
     ],
 )
-def test_the_quota_fails_only_if_no_choice_fits(standin, tmp_path, overrides, state):
+def test_the_quota_fails_only_if_the_first_choice_does_not_fit(standin, tmp_path, overrides, state):
     set_quotas(standin, on_demand=2, spot=0)
     spec = load_spec(write_project(tmp_path), [G5, *overrides])
     assert check_quota(Account(), spec, required=True).state == state
+
+
+def test_a_price_in_the_spec_leaves_those_of_the_fallbacks_to_be_looked_up(standin, tmp_path):
+    standin.reply("pricing:GetProducts", price_list)
+    overrides = ["resources.hourly_price=2", "resources.fallback=[{instance_type: ml.g5.xlarge}]"]
+    assert "$2 an hour" in check_price(Account(), load_spec(write_project(tmp_path), overrides)).message
+    assert cached_prices("us-east-1", ["ml.g5.xlarge"]) == {"ml.g5.xlarge": 1.5}
 
 
 def test_docker_is_required_only_by_a_spec_that_builds(tmp_path, monkeypatch):

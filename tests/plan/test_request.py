@@ -182,6 +182,10 @@ def test_spot_fallbacks_are_separate_requests_with_the_first_ones_global_batch(p
         ("aws: {network_isolation: true}\ncheckpoints: {sync: direct}", "checkpoints.sync: needs the network"),
         ("resources: {max_run: 29d}", "at most 28d"),
         ("resources: {max_cost: 10}", "the price of ml.m5.xlarge is unknown"),
+        (
+            "resources: {max_cost: 9, hourly_price: 1, fallback: [{instance_type: ml.c5.xlarge}]}",
+            "off the fallback list",
+        ),
         ("resources: {keep_alive: 7h}", "resources.keep_alive: is 25,200"),
         ("resources: {instance_type: p4d.24xlarge}", "Did you mean ml.p4d.24xlarge?"),
         ("resources: {instance_type: ml.g5.xlarge, processes_per_host: 2}", "more than the 1 GPUs"),
