@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 import shutil
 import subprocess
@@ -51,8 +52,16 @@ def docker_aloud(*arguments: str, given: str = "") -> None:
     """For builds and pulls, which take minutes: logs each line as it comes. `given` is the command's input."""
     last: deque[str] = deque(maxlen=3)
     pipe = subprocess.PIPE
+    # An attestation holds the time of its build, so an unchanged image would get a new id and be pushed again.
+    variables = {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1", **os.environ}
     with subprocess.Popen(
-        ["docker", *arguments], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True, errors="replace"
+        ["docker", *arguments],
+        env=variables,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
     ) as process:
         assert process.stdin and process.stdout
         try:

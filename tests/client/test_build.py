@@ -23,7 +23,7 @@ from launcher.aws.account import Account
 from launcher.client.build import build, sign_in_to_pull
 from launcher.client.prepare import load
 from launcher.errors import ServiceError
-from launcher.packaging.docker import docker
+from launcher.packaging.docker import docker, docker_aloud
 from launcher.runtime.layout import BAKED_BUNDLE
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import launch, write_project
@@ -246,3 +246,11 @@ def test_codeartifact_gives_pip_a_url_with_a_token(standin):
         "repository": "wheels",
         "format": "pypi",
     }
+
+
+def test_builds_ask_for_no_attestation(tmp_path, monkeypatch):
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "off: $BUILDX_NO_DEFAULT_ATTESTATIONS"\nexit 1\n')
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ServiceError, match="off: 1"):
+        docker_aloud("build", "-")
