@@ -83,11 +83,12 @@ def _without_failure(status: Status, spec: dict[str, Any]) -> tuple[str, str]:
         if waited and status.phases[-1].message == waited:
             return "capacity", f"The job is waiting for capacity: {waited}"
         return "none", f"The job has not failed: it is {status.status} ({status.phase})."
-    if waited and not trained and status.phase in (*TIME_LIMITS, "MaxPendingTimeExceeded"):
+    if waited and not trained and status.phase in TIME_LIMITS:
         return "capacity", f"The job never got its instances ({status.phase}): {waited}"
     before = next((each for each in reversed(status.phases) if each.name not in ("Stopping", status.phase)), None)
-    if before and before.message == waited and status.phase == "Stopped" and spec.get("resources", {}).get("fallback"):
-        # That is how a client leaves one choice for the next.
+    may_give_up = any(spec.get("resources", {}).get(key) for key in ("wait", "fallback"))
+    if before and before.message == waited and status.phase == "Stopped" and may_give_up:
+        # That is how a client leaves one choice for the next, and how SageMaker ends a wait that has a limit.
         return "capacity", f"The job was stopped while it waited for capacity: {waited}"
     if status.phase in TIME_LIMITS:
         return "timeout", f"The job reached {TIME_LIMITS[status.phase]} ({status.phase})."

@@ -69,6 +69,8 @@ def test_a_script_sees_the_same_in_the_cloud_as_here(standin, engine, tmp_path, 
         if engine == "docker":
             # The stand-in has no containers, so its /opt/ml and its meeting point are not the cloud's.
             facts = json.loads(re.sub(r'[^"]*/algo-\d(?=/)', "/opt/ml", json.dumps(facts)))
+        whole = json.loads(facts["SM_TRAINING_ENV"])
+        facts |= {f"SM_TRAINING_ENV.{key}": whole[key] for key in ("hyperparameters", "hosts", "current_host")}
         compared = (name for name in facts if name.startswith("SM_") or name in ("argv", "files", "STAGE"))
         return {name: facts[name] for name in compared if not re.fullmatch(allowed, name)}
 

@@ -175,6 +175,14 @@ def test_a_choice_that_was_left_for_the_next_lacked_capacity(inert, tmp_path):
     assert f"launch wait {job.name}" in diagnose(job).advice
 
 
+def test_a_limited_wait_that_ended_as_a_plain_stop_lacked_capacity(inert, tmp_path):
+    inert.training.no_capacity(spot=False)
+    job = submitted(tmp_path, "resources: {instance_type: ml.g5.xlarge, wait: 30m}")
+    until(lambda: diagnose(job).kind == "capacity")
+    job.stop()
+    assert (job.wait().status, diagnose(job).kind) == ("Stopped", "capacity")
+
+
 def test_a_job_that_launch_did_not_submit_is_read_from_its_tracebacks(inert):
     log = """\
 [rank0]: Traceback (most recent call last):

@@ -10,8 +10,9 @@ from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.local.folder import JobFolder
 from launcher.packaging.docker import docker
 from launcher.packaging.image import remove_image, stale_images
+from tests.support.command import launch_json
 from tests.support.docker import small_image
-from tests.support.local_runs import log_of, plain_project, run
+from tests.support.local_runs import launching, log_of, plain_project, printed, run
 
 pytestmark = pytest.mark.docker
 
@@ -56,6 +57,26 @@ def test_hosts_meet_by_name_and_their_files_end_up_the_users_own(small, tmp_path
     assert [path.stat().st_uid for path in (JobFolder(job.name).root / "checkpoints").iterdir()] == [owner, owner]
     assert "docker engine" in caplog.text
     assert "--exact-image runs the one that SageMaker runs" in caplog.text
+
+
+def test_a_rank_that_the_kernel_kills_for_memory_is_diagnosed(small, tmp_path):
+    script = """
+        import os, time
+        print("ready", flush=True)
+        while not os.path.exists("/opt/ml/output/data/go"):
+            time.sleep(0.05)
+        hoard = [b"x" * 2**24 for _ in range(64)]
+    """
+    with launching("local", plain_project(tmp_path, script), "--engine", "docker") as (process, job):
+        printed(job, "ready")
+        container = f"launch-{job.name}-algo-1"
+        try:
+            docker("update", "--memory=200m", "--memory-swap=200m", container)
+        except ServiceError as error:
+            pytest.xfail(f"this engine cannot limit memory: {error}")
+        docker("exec", container, "touch", "/opt/ml/output/data/go")
+        assert process.wait() == 1
+    assert launch_json("why", job.name)["kind"] == "host-memory"
 
 
 def test_an_image_is_built_again_only_when_it_changes(small, tmp_path, caplog):
