@@ -84,6 +84,8 @@ def test_channels_vpc_keys_and_passed_through_fields(plan_of):
     assert request["ResourceConfig"]["KeepAlivePeriodInSeconds"] == 600
     assert request["ResourceConfig"]["VolumeKmsKeyId"] == request["OutputDataConfig"]["KmsKeyId"] == "key"
     assert "VolumeKmsKeyId" not in plan_of(P4D, "aws.kms_key=key").request["ResourceConfig"]
+    warned = [any("alias" in str(each) for each in plan_of(on, "aws.kms_key=alias/a").warnings) for on in ("", P4D)]
+    assert warned == [True, False]
 
 
 def test_each_metric_definition_finds_its_own_value_in_job_logs_line(plan_of):
