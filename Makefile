@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint docs checks soak bench
+.PHONY: setup compiled demo test lint docs checks soak bench
 
 setup: .venv/installed
 
@@ -13,8 +13,13 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/launch local job_specs/mnist.yaml --engine process
 
-test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -ra
+# As pip does for an installed package. Where Python may not write bytecode, each command would compile it again.
+compiled: setup
+	$(BIN)/python -m compileall -q launcher entrypoints tests/support
+
+# Three workers also on two cores, since many tests wait for a timer.
+test: compiled
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -ra
 
 lint: setup
 	$(BIN)/ruff check
@@ -27,11 +32,11 @@ docs: setup
 	$(BIN)/python -m scripts.generate_docs
 
 # The learning checks and drills. CHECK_DATA names the folder of real data: see docs/architecture.md.
-checks: setup
+checks: compiled
 	$(BIN)/pytest -m slow -k 'not soak' -ra -s
 
-soak: setup
+soak: compiled
 	$(BIN)/pytest -m slow -k soak -ra -s
 
-bench: setup
+bench: compiled
 	$(BIN)/python -m benchmarks

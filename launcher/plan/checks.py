@@ -197,9 +197,7 @@ def _check_instance(spec: JobSpec, cluster: Cluster, findings: Findings) -> None
                 "resources.processes_per_host", f"{processes} is more than the {instance.gpus} GPUs of {name}."
             )
         if not instance.nvme_gb and "alias/" in (spec.aws.kms_key or ""):
-            findings.warn(
-                "aws.kms_key", f"AWS documents no aliases for the volume of {name}. Give the key's id or ARN."
-            )
+            findings.warn("aws.kms_key", f"AWS may refuse an alias for the volume of {name}. Give the key's id or ARN.")
         if 0 < (instance.nvme_gb or 0) < spec.resources.volume_gb:
             findings.warn("resources.volume_gb", f"{name} has a fixed disk of {instance.nvme_gb} GB.")
 
