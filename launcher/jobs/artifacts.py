@@ -1,4 +1,4 @@
-"""Unpacks an archive that a job wrote."""
+"""Puts what a job wrote on this machine."""
 
 from __future__ import annotations
 
@@ -11,6 +11,13 @@ from typing import IO
 from launcher.errors import LaunchError
 
 log = logging.getLogger(__name__)
+
+
+def make_results_folder(folder: Path) -> None:
+    """A new one is kept out of bundles: beside the code it would ship, and make a repeated sweep a new one."""
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        (folder / ".launchignore").write_text("*\n")
 
 
 def unpack(archive: IO[bytes], folder: Path) -> None:

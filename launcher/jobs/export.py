@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from launcher.errors import UsageError
+from launcher.jobs.artifacts import make_results_folder
 from launcher.jobs.curves import Curve
 from launcher.jobs.logs import harmless
 
@@ -41,7 +42,7 @@ def write_tensorboard(curves: Mapping[str, Curve], folder: Path) -> None:
         from tensorboardX import SummaryWriter
     except ImportError:
         raise UsageError("--tensorboard needs the package tensorboardX, which the `train` extra installs.") from None
-    folder.mkdir(parents=True, exist_ok=True)
+    make_results_folder(folder)
     # Absolute, so that tensorboardX cannot take the name for a cloud location.
     with SummaryWriter(str(folder.absolute())) as writer:
         for name, curve in curves.items():

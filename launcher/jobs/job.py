@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal
 
 from launcher.errors import LaunchError, ServiceError
-from launcher.jobs.artifacts import unpack
+from launcher.jobs.artifacts import make_results_folder, unpack
 from launcher.jobs.logs import LogLine, LogQuery, select_lines
 from launcher.jobs.metrics import last_values
 from launcher.jobs.status import Backend, Status
@@ -90,6 +90,7 @@ class Job(ABC):
         for kind in kinds:
             if archive := self._open_artifact(kind):
                 with archive:
+                    make_results_folder(Path(folder))
                     unpack(archive, Path(folder) / kind)
                 unpacked.append(Path(folder) / kind)
         if not unpacked:
