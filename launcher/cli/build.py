@@ -18,7 +18,7 @@ def build(
     region: RegionOption = None,
     profile: ProfileOption = None,
 ) -> None:
-    """Bake the requirements and the code into an image, and print its name."""
+    """Bake the requirements and the code into an image. Prints its name."""
     from launcher.aws.account import Account
     from launcher.client.build import build as build_for
     from launcher.client.prepare import load

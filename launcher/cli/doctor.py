@@ -41,7 +41,7 @@ def doctor(
     region: RegionOption = None,
     profile: ProfileOption = None,
 ) -> None:
-    """Check the AWS account, and print the IAM policies that it needs. Creates nothing."""
+    """Check the AWS account, and print its IAM policies. Creates nothing."""
     from launcher.aws.account import Account
     from launcher.client.doctor import examine, policies_for
 

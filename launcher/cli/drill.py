@@ -24,7 +24,7 @@ def drill(
     region: RegionOption = None,
     profile: ProfileOption = None,
 ) -> None:
-    """Run a job here twice, interrupt the second run three times, and compare the weights."""
+    """Test that a job survives interruptions. It runs here twice, once undisturbed, and the weights are compared."""
     from dataclasses import asdict
 
     from launcher.aws.account import Account

@@ -77,7 +77,7 @@ def list_jobs(
 def wait(
     job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
 ) -> None:
-    """Wait for a job to end, trying its fallbacks, and exit with its code."""
+    """Wait for a job, trying its fallbacks, and exit with its code."""
     from launcher.cli import render
     from launcher.client.fallback import follow_run
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption
+from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, job_names
 from launcher.errors import Exit, UsageError
 
 
@@ -33,7 +33,10 @@ def local(
     engine: EngineOption = EngineName.auto,
     exact_image: ExactImageOption = False,
     from_job: Annotated[
-        str | None, typer.Option("--from-job", metavar="JOB", help="Run the code and spec of this job, not a SPEC.")
+        str | None,
+        typer.Option(
+            "--from-job", metavar="JOB", help="Run the code and spec of this job, not a SPEC.", autocompletion=job_names
+        ),
     ] = None,
     overrides: SetOption = None,
     as_json: JsonOption = False,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 
-def _job_names(incomplete: str) -> list[str]:
+def job_names(incomplete: str) -> list[str]:
     from launcher.client.find import known_names
 
     return [name for name in ("last", *known_names()) if name.startswith(incomplete)]
@@ -17,8 +17,8 @@ def _job_names(incomplete: str) -> list[str]:
 _JOB_HELP = "A job's name, a unique prefix of one, or `last`."
 
 SpecArgument = Annotated[Path, typer.Argument(metavar="SPEC", help="The job's YAML file.", show_default=False)]
-JobArgument = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_job_names)]
-JobArguments = Annotated[list[str], typer.Argument(metavar="JOB...", help=_JOB_HELP, autocompletion=_job_names)]
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=job_names)]
+JobArguments = Annotated[list[str], typer.Argument(metavar="JOB...", help=_JOB_HELP, autocompletion=job_names)]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the spec. Repeatable.")
 ]

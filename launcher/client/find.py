@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from difflib import get_close_matches
 from heapq import nlargest
 from itertools import islice
 
@@ -51,19 +52,27 @@ def find_job(name: str, account: Account | None = None) -> Job:
             listed = _names_on_sagemaker(name, account)
         except ServiceError as error:
             if not sent and isinstance(error, NotSetUp):
-                raise NoSuchJob(f"no local job is named {name}, and SageMaker was not asked: {error}") from None
+                message = f"no local job is named {name}, and SageMaker was not asked: {error}{_job_meant(name)}"
+                raise NoSuchJob(message) from None
             if not matches:
                 raise
             listed = set()
         matches = {name} if name in listed else matches | listed
     if not matches:
-        raise NoSuchJob(f"no job is named {name}, here or in {account.region}. See `launch list`, or pass --region.")
+        advice = _job_meant(name) or " See `launch list`, or pass --region."
+        raise NoSuchJob(f"no job is named {name}, here or in {account.region}.{advice}")
     if len(matches) > 1:
         some = sorted(matches, reverse=True)[: _SHOWN_MATCHES + 1]
         shown = ", ".join(some[:_SHOWN_MATCHES]) + (" and more" if len(some) > _SHOWN_MATCHES else "")
         raise UsageError(f"{name} is the start of several jobs' names: {shown}. Type more of it.")
     (name,) = matches
     return LocalJob(name) if name in here else _on_sagemaker(name, account, sent)
+
+
+def _job_meant(name: str) -> str:
+    """Names differ mostly in their digits, so only a slip of a character or two counts."""
+    matches = get_close_matches(name, known_names(), n=1, cutoff=0.9) or get_close_matches(name, ["last"], cutoff=0.7)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def _last(here: list[str], sent: dict[str, Submitted]) -> str:

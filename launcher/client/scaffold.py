@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
+from glob import glob
 from pathlib import Path
 
 from launcher.errors import UsageError
@@ -15,6 +17,8 @@ from launcher.plan.names import base_name
 from launcher.runtime.placeholders import escape
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import did_you_mean
+
+log = logging.getLogger(__name__)
 
 SPEC_FILE = "job.yaml"
 _TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -34,6 +38,9 @@ def from_template(folder: Path, template: str) -> list[Path]:
 
 def from_script(folder: Path, script: Path) -> list[Path]:
     """Reads the script's argparse options and SM_CHANNEL_* variables. It is never run."""
+    if not script.exists():
+        meant = did_you_mean(script.name, glob("*.py", root_dir=script.parent))
+        raise UsageError(f"--from: there is no {script}.{meant}")
     if not script.is_file() or script.suffix != ".py":
         raise UsageError(f"--from: {script} is not a Python file.")
     source = os.path.abspath(script.parent)
@@ -42,10 +49,15 @@ def from_script(folder: Path, script: Path) -> list[Path]:
     if facts.syntax_errors:
         raise UsageError(f"--from: cannot parse {facts.syntax_errors[0]}.")
     channels = [name.lower() for name in facts.channels]
-    written = _write(folder, {SPEC_FILE: _spec_for(facts, script, folder, channels)})
-    for channel in channels:
-        (folder / "data" / channel).mkdir(parents=True, exist_ok=True)
-        written.append(folder / "data" / channel)
+    spec = _spec_for(facts, script, folder, channels)
+    written = _write(folder, {SPEC_FILE: spec})
+    if needed := re.findall(r"# (.+?)(?:: REQUIRED| is positional)", spec):
+        log.info("%s has no value yet for: %s.", written[0], ", ".join(needed))
+    for sample in (folder / "data" / channel for channel in channels):
+        if not sample.exists():
+            sample.mkdir(parents=True)
+            written.append(sample)
+            log.info("Put a sample of the data in %s, for local runs.", sample)
     if channels and not (folder / ".launchignore").exists():
         written += _write(folder, {".launchignore": "".join(f"/data/{channel}/\n" for channel in channels)})
     return written
@@ -118,6 +130,8 @@ def _yaml(value: str | float) -> str:
 
 
 def _write(folder: Path, files: dict[str, str]) -> list[Path]:
+    if folder.is_file():
+        raise UsageError(f"{folder} is not a folder. For a script of your own: launch init --from {folder}")
     if taken := [str(folder / name) for name in files if (folder / name).exists()]:
         raise UsageError(f"{' and '.join(taken)} would be overwritten, so nothing was written. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)

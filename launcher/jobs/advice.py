@@ -32,9 +32,13 @@ _ADVICE = {
     "stopped": "Continue it: launch resume {job}",
     "unknown": "Nothing recorded shows the cause. Read the end of the log: launch logs {job} --tail 200",
 }
+_ARGPARSE = re.compile(r": error: (the following arguments|unrecognized arguments|ambiguous option|argument \S+:)")
 
 
 def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) -> str:
+    if kind == "script" and _ARGPARSE.search(message):
+        given = ", ".join(spec.get("hyperparameters", {})) or "none"
+        return f"The script refused its command line. Change `hyperparameters` (this job's: {given}) or `args`."
     if kind == "network" and spec.get("aws", {}).get("network_isolation"):
         return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
     if kind == "capacity" and spec.get("resources", {}).get("fallback"):

@@ -63,10 +63,10 @@ def _all_keys() -> Iterator[tuple[str, ...]]:
             yield from ((name, key) for key in section.model_fields)
 
 
-def explain(error: ErrorDetails) -> str:
+def explain(error: ErrorDetails, hyperparameters: Iterable[str] = (), *, in_file: bool = True) -> str:
     kind, given, path = error["type"], error["input"], error["loc"]
     if kind == "extra_forbidden":
-        return _unknown_key(path)
+        return _unknown_key(path, hyperparameters, in_file)
     if kind == "missing":
         return "required. Name the script to run, as in `entrypoint: train.py`."
     if kind == "value_error":
@@ -87,13 +87,14 @@ def explain(error: ErrorDetails) -> str:
     return f"must be {_EXPECTED[kind]}, not {_shown(given)}.{advice}"
 
 
-def _unknown_key(path: KeyPath) -> str:
+def _unknown_key(path: KeyPath, hyperparameters: Iterable[str], in_file: bool) -> str:
     key = str(path[-1])
     if ":" in key:
         return "unknown key. Put a space after the colon."
-    elsewhere = next((dotted(other) for other in _all_keys() if key in (other[-1], ".".join(other))), None)
+    others = [*(("hyperparameters", name) for name in hyperparameters), *_all_keys()]
+    elsewhere = next((dotted(other) for other in others if key in (other[-1], ".".join(other))), None)
     if elsewhere:
-        return f"unknown key. Did you mean {elsewhere}? Check the indentation."
+        return f"unknown key. Did you mean {elsewhere}?" + " Check the indentation." * in_file
     known = keys_beside(path)
     return "unknown key." + (did_you_mean(key, known) or f" The keys here are {', '.join(known)}.")
 

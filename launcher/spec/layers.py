@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, SpecError
 from launcher.home import config_file
 from launcher.spec.document import MAX_BYTES, MAX_DEPTH, parse, scalar
+from launcher.spec.explain import closest
 from launcher.spec.origins import KeyPath, Origin, Origins
 
 _KEY = r""""[^"]+"|'[^']+'|[^.="'\[\]]+"""
@@ -40,17 +42,28 @@ class Layer:
 
 
 def file_layer(path: Path) -> Layer:
+    if path.suffix == ".py":
+        message = f"this is a script, not a spec. `launch init --from {path}` writes a spec for it."
+        raise SpecError([Problem(str(path), "", message)])
     try:
         with path.open("rb") as file:
             document = parse(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
-        raise SpecError([Problem(str(path), "", f"cannot read the spec: {error.strerror}.")]) from None
+        message = f"cannot read the spec: {error.strerror}.{_spec_meant(path)}"
+        raise SpecError([Problem(str(path), "", message)]) from None
     if not isinstance(document.value, dict | None):
         message = "a spec is a YAML mapping, with lines such as `entrypoint: train.py`."
         raise SpecError([Problem(f"{path}:1", "", message)])
     folders = (path.absolute().parent,)
     known = {key: Origin(f"{path}:{line}", folders) for key, line in {(): 1, **document.lines}.items()}
     return Layer(document.value or {}, Origins(known), document.problems)
+
+
+def _spec_meant(path: Path) -> str:
+    folder = path if os.path.isdir(path) else path.parent
+    specs = sorted(glob("*.y*ml", root_dir=folder))
+    meant = specs[0] if folder == path and len(specs) == 1 else closest(path.name, specs)
+    return f" Did you mean {folder / meant}?" if meant and folder / meant != path else ""
 
 
 def default_layers() -> list[Layer]:

@@ -72,6 +72,7 @@ def _validated(merged: Layer, local: bool, check: Check | None) -> JobSpec:
     problems = [*merged.problems, *placeholder_problems(values, merged.origins)]
     values = map_leaves(values, _typed)
 
+    hyperparameters = list(given) if isinstance(given := values.get("hyperparameters"), dict) else []
     spec, lost = None, set[str]()
     # Each round repairs or removes what was wrong, so that the checks below still see the rest.
     for _ in range(4):
@@ -82,7 +83,8 @@ def _validated(merged: Layer, local: bool, check: Check | None) -> JobSpec:
             errors = invalid.errors()
         for error in errors:
             path = tuple(key for key in error["loc"] if key != "[key]")
-            problem = merged.origins.problem(path, explain(error))
+            in_file = merged.origins.of(path).where != "--set"
+            problem = merged.origins.problem(path, explain(error, hyperparameters, in_file=in_file))
             renamed = error["type"] == "extra_forbidden" and _rename(values, path, merged.origins)
             is_knock_on = path[0] in lost or (error["type"] == "missing" and path[0] in values)
             if not is_knock_on and all(problem.key != other.key for other in problems):

@@ -11,7 +11,9 @@ from unittest.mock import patch
 import pytest
 
 from launcher.client.find import find_job
+from launcher.client.prepare import load
 from launcher.errors import NoSuchJob, UsageError
+from launcher.packaging.bundle import pack
 from tests.support.command import LAUNCH, launch, launch_json
 from tests.support.local_runs import launching, plain_project, printed, run
 
@@ -55,6 +57,9 @@ def test_someone_without_aws_still_lists_and_gets_exit_5(jobs, monkeypatch):
     monkeypatch.delenv("AWS_DEFAULT_REGION")
     assert [job["name"] for job in launch_json("list")] == jobs[::-1]
     assert "no local job is named nope" in launch("status", "nope", expect=5).stderr
+    for typed, meant in (("lats", "last"), (jobs[0].replace("one", "oen"), jobs[0])):
+        with pytest.raises(NoSuchJob, match=f"Did you mean {meant}"):
+            find_job(typed)
 
 
 def test_status_wait_and_fetch(jobs, tmp_path):
@@ -62,6 +67,23 @@ def test_status_wait_and_fetch(jobs, tmp_path):
     assert (status["status"], status["metrics"]["loss"], status["interruptions"]) == ("Completed", 0.002, 0)
     launch("fetch", "last", "-o", tmp_path / "out")
     assert (tmp_path / "out/model/weights").read_text() == "4"
+
+
+def test_results_that_are_put_beside_the_code_do_not_ship(jobs, tmp_path):
+    spec = plain_project(tmp_path, "")
+    before = pack(load(spec)).code.sha256
+    launch("fetch", "last", cwd=tmp_path)
+    launch("metrics", "last", "--tensorboard", "runs", cwd=tmp_path)
+    assert pack(load(spec)).code.sha256 == before
+    included = pack(load(spec, [f"include=[{jobs[1]}/model]"]))
+    assert f"{jobs[1]}/model/weights" in [file.name for file in included.own_files]
+    launch("fetch", "last", "-o", tmp_path)
+    assert not (tmp_path / ".launchignore").exists()
+
+
+def test_why_points_to_the_spec_when_the_script_refuses_its_arguments(tmp_path):
+    run(plain_project(tmp_path, "import argparse\nargparse.ArgumentParser().parse_args()", "hyperparameters: {lrr: 1}"))
+    assert "Change `hyperparameters` (this job's: lrr)" in launch_json("why", "last")["advice"]
 
 
 def test_logs_are_filtered_folded_and_harmless(jobs):

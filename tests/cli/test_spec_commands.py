@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -36,6 +37,11 @@ def loaded_by(*arguments):
 def test_help_loads_no_heavy_library_and_plan_no_torch(tmp_path):
     assert "typer" in (modules := loaded_by("--help")) and not modules & {"botocore", "torch", "pydantic", "rich"}
     assert "pydantic" in (modules := loaded_by("plan", write_project(tmp_path))) and "torch" not in modules
+
+
+def test_help_cuts_no_summary_short_and_the_version_is_shown():
+    assert not any(line.endswith("...") for line in launch("--help").stdout.partition("Commands:")[2].splitlines())
+    assert launch("--version").stdout == f"launch {version('launch')}\n"
 
 
 def test_plan_shows_the_cluster_and_the_files_as_plain_text(tmp_path):
@@ -82,7 +88,8 @@ def test_validate_checks_the_rest_of_the_spec_against_the_local_cluster(tmp_path
 
 def test_init_from_a_script_reads_its_options_and_channels(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    launch("init", tmp_path, "--from", tmp_path / "train.py")
+    notes = launch("init", tmp_path, "--from", tmp_path / "train.py").stderr
+    assert "has no value yet for: seed." in notes and f"Put a sample of the data in {tmp_path}/data/training" in notes
     spec = load(tmp_path / "job.yaml", local=True)
     assert spec.hyperparameters == {"lr": 3e-4, "batch-size": 64, "code": "007", "note": "it's: $${x} # y"}
     assert (spec.inputs["training"].uri, spec.distribution) == (str(tmp_path / "data/training"), "none")
@@ -112,6 +119,12 @@ if __name__ == "__main__":
     assert load(from_script(tmp_path, tmp_path / "train.py")[0]).hyperparameters == {"lr": 0.1}
 
 
+def test_init_names_the_script_that_was_meant(tmp_path):
+    (tmp_path / "train.py").touch()
+    assert "Did you mean train.py?" in launch("init", "--from", "trian.py", cwd=tmp_path, expect=2).stderr
+    assert "launch init --from train.py" in launch("init", "train.py", cwd=tmp_path, expect=2).stderr
+
+
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "train.py").write_text("mine")
     assert "nothing was written" in launch("init", tmp_path, expect=2).stderr
@@ -130,7 +143,11 @@ def test_the_plain_template_trains_through_the_python_api(tmp_path):
 def test_the_shell_completes_commands_and_job_names(launch_home, monkeypatch):
     (launch_home / "submitted.jsonl").write_text('{"name": "mnist-1", "region": "x", "profile": null, "time": 1}\n')
     monkeypatch.setenv("_LAUNCH_COMPLETE", "complete_bash")
-    for words, expected in (("launch sub", "submit"), ("launch logs mn", "mnist-1")):
+    for words, expected in (
+        ("launch sub", "submit"),
+        ("launch logs mn", "mnist-1"),
+        ("launch local --from-job m", "mnist-1"),
+    ):
         monkeypatch.setenv("COMP_WORDS", words)
         monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
         assert launch().stdout.split() == [expected]

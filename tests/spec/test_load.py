@@ -273,3 +273,18 @@ def test_each_shipped_spec_is_valid_for_launch_and_for_editors(path):
 def test_the_schema_refuses_an_unknown_key():
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load("entrypoint: a.py\nresources: {instance_typ: x}"), json_schema())
+
+
+def test_a_set_without_its_section_names_the_whole_key(problems_of):
+    assert problems_of("hyperparameters: {lr: 1}", "lr=2", "base_lr=2") == [
+        "--set: lr: unknown key. Did you mean hyperparameters.lr?",
+        "--set: base_lr: unknown key. Did you mean scaling.base_lr?",
+    ]
+
+
+@pytest.mark.parametrize(("typed", "hint"), [("job.yml", "job.yaml?"), ("", "job.yaml?"), ("train.py", "init --from")])
+def test_a_path_that_is_no_spec_points_to_the_spec(tmp_path, typed, hint):
+    write_project(tmp_path)
+    with pytest.raises(SpecError) as raised:
+        load_spec(tmp_path / typed)
+    assert hint in str(raised.value)
