@@ -46,11 +46,18 @@ def sweep(
     trials = sweeping.plan_trials(spec, grid, overrides or (), account, local=local)
     costs = [trial.worst_case for trial in trials]
     total = None if None in costs else sum(filter(None, costs))
-    parallel = parallel or (1 if local else 4)
+    parallel = min(parallel or (1 if local else 4), len(trials))
     say(
-        f"{len(trials)} jobs, {parallel} at a time, "
+        f"{len(trials)} job{'s' * (len(trials) != 1)}, {parallel} at a time, "
         + ("on this machine." if local else f"worst-case cost: {dollars(total)}.")
     )
+    if not local and total is None:
+        say("Set resources.hourly_price to see it.")
+    if not local and (others := sweeping.other_sweeps(trials, account)):
+        say(
+            f"warning: these jobs still run and are billed, but are not of this sweep: {', '.join(others)}. "
+            "A change to a setting, or to any file that `launch plan` lists, makes a new sweep."
+        )
 
     stop = threading.Event()
     if not dry_run and local:
@@ -67,6 +74,8 @@ def sweep(
     if error := next((trial.error for trial in trials if trial.error), None):
         say("The sweep was cut short. The same command picks it up again.")
         raise error
+    if failed := [trial.status.name for trial in trials if trial.status and trial.status.status == "Failed"]:
+        say(f"\nSee what to change: launch why {failed[0]}")
     codes = {trial.status.exit_code if trial.status else Exit.STOPPED for trial in trials}
     raise typer.Exit(Exit.DONE if dry_run else Exit.FAILED if Exit.FAILED in codes else max(codes))
 

@@ -12,7 +12,8 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -21,14 +22,15 @@ from launcher.aws.account import Account
 from launcher.aws.prices import hourly_prices
 from launcher.client.history import remember
 from launcher.client.prepare import load, offline_plan
-from launcher.errors import LaunchError, SpecError, UsageError
+from launcher.errors import LaunchError, ServiceError, SpecError, UsageError
 from launcher.jobs.job import Job
 from launcher.jobs.status import Status
 from launcher.packaging.bundle import Bundle, pack
 from launcher.packaging.review import review
 from launcher.plan.choices import clusters
-from launcher.plan.names import job_name
+from launcher.plan.names import job_name, without_suffix
 from launcher.spec.explain import did_you_mean
+from launcher.spec.layers import file_layer
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
 
@@ -95,7 +97,10 @@ def plan_trials(
         try:
             specs.append(load(path, [*overrides, *(f"{key}={value}" for key, value in point.items())], local=local))
         except SpecError as error:
-            problems += error.problems
+            problems += [
+                replace(each, where="--grid") if each.where == "--set" and each.key in point else each
+                for each in error.problems
+            ]
     if problems:
         raise SpecError(problems)
 
@@ -103,7 +108,7 @@ def plan_trials(
     region = None if local else account.region
     if not local:
         hourly_prices(account, {cluster.instance_type for spec in specs for cluster in clusters(spec)})
-    bundles, trials, warnings = {}, {}, []
+    bundles, trials, warnings = {}, {}, _likely_slips(path, points[0])
     for point, spec in zip(points, specs, strict=True):
         places = json.dumps([spec.model_dump(include=_PLACES), spec.uses_toolkit])
         if places not in bundles:
@@ -120,6 +125,31 @@ def plan_trials(
     for warning in dict.fromkeys(warnings):
         log.warning("%s", warning)
     return list(trials.values())
+
+
+def _likely_slips(path: Path, keys: Iterable[str]) -> list[str]:
+    """A script that reads SM_HPS ignores a misspelt name, and every job of the sweep would be the same."""
+    known = file_layer(path).values.get("hyperparameters")
+    if not isinstance(known, dict):
+        return []
+    names = [key.partition(".")[2].strip("\"'") for key in keys if key.startswith("hyperparameters.")]
+    return [
+        f"--grid: the spec has no hyperparameter {name}.{meant}"
+        for name in names
+        if name not in known and (meant := did_you_mean(name, known))
+    ]
+
+
+def other_sweeps(trials: Sequence[Trial], account: Account) -> list[str]:
+    """The jobs that still run on SageMaker for a sweep of the same name, but of other code or settings."""
+    from launcher.aws.job import list_jobs
+
+    ours = {trial.name for trial in trials}
+    base = without_suffix(trials[0].name)
+    with suppress(ServiceError):
+        running = list_jobs(account.for_spec(trials[0].spec), contains=f"{base}-k", status="InProgress")
+        return [job.name for job in running if job.name not in ours and without_suffix(job.name) == base]
+    return []
 
 
 def _with_own_prefix(spec: JobSpec, key: str) -> JobSpec:
@@ -201,7 +231,6 @@ def _submit_once(trial: Trial, account: Account) -> Job:
 def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
     from launcher.client.local import Runner, resume_local
     from launcher.local.job import LocalJob, local_names
-    from launcher.plan.names import without_suffix
 
     def run(trial: Trial) -> Job:
         namesakes = (LocalJob(name) for name in local_names() if without_suffix(name) == without_suffix(trial.name))

@@ -60,6 +60,9 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
         assert client.stderr.readline() == "3 jobs, 2 at a time, worst-case cost: $6.00.\n"
         until(lambda: len(jobs()) == 2)
         client.kill()
+    assert "still run" not in launch(*command, "--dry-run").stderr
+    changed = launch(*command, "--dry-run", "--set", "env.A=b").stderr
+    assert all(job.name in changed.partition("still run")[2] for job in jobs())
     with subprocess.Popen(
         [*LAUNCH, *command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as client:
@@ -78,7 +81,16 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
 
 def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
     done = launch("sweep", plain_project(tmp_path, ""), "--local", "--grid", "scaling.device_batch=1,zero", expect=2)
-    assert "scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
+    assert "--grid: scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
+
+
+def test_a_misspelt_hyperparameter_in_the_grid_gets_a_warning(tmp_path):
+    spec = plain_project(tmp_path, "", "hyperparameters: {dropout: 0, seed: 1}")
+    grid = [f"--grid=hyperparameters.{name}=1,2" for name in ("droput", "seed", "width")]
+    warnings = [
+        line for line in launch("sweep", spec, "--local", "--dry-run", *grid).stderr.splitlines() if ":" in line
+    ]
+    assert warnings == ["warning: --grid: the spec has no hyperparameter droput. Did you mean dropout?"]
 
 
 def test_a_local_sweep_runs_the_code_that_it_began_with(tmp_path):
