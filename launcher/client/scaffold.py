@@ -58,8 +58,11 @@ def from_script(folder: Path, script: Path) -> list[Path]:
             sample.mkdir(parents=True)
             written.append(sample)
             log.info("Put a sample of the data in %s, for local runs.", sample)
-    if channels and not (folder / ".launchignore").exists():
-        written += _write(folder, {".launchignore": "".join(f"/data/{channel}/\n" for channel in channels)})
+    if channels:
+        written.append(folder / ".launchignore")
+        with written[-1].open("a", encoding="utf-8") as rules:
+            # The file's last line may have no line end.
+            rules.write("\n" * bool(rules.tell()) + "".join(f"/data/{channel}/\n" for channel in channels))
     return written
 
 

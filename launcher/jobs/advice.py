@@ -38,7 +38,7 @@ _ARGPARSE = re.compile(r": error: (the following arguments|unrecognized argument
 def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) -> str:
     if kind == "script" and _ARGPARSE.search(message):
         given = ", ".join(spec.get("hyperparameters", {})) or "none"
-        return f"The script refused its command line. Change `hyperparameters` (this job's: {given}) or `args`."
+        return f"Mend `hyperparameters` (this job's: {given}) or `args`: the script refused its command line."
     if kind == "network" and spec.get("aws", {}).get("network_isolation"):
         return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
     if kind == "capacity" and spec.get("resources", {}).get("fallback"):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from launcher.errors import Problem, SpecError
+from launcher.errors import Problem, SpecError, UsageError
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import closest, explain, keys_beside
 from launcher.spec.layers import Layer, default_layers, file_layer, merge, override_layer
@@ -41,6 +41,8 @@ def load_spec(
     path: str | Path, overrides: Sequence[str] = (), *, local: bool = False, check: Check | None = None
 ) -> JobSpec:
     """Raises SpecError with all that is wrong. `check` adds its own problems to the same report."""
+    if isinstance(overrides, str | Mapping):
+        raise UsageError(f'overrides must be a list such as ["scaling.base_lr=0.1"], not {overrides!r}.')
     path = Path(path)
     file = file_layer(path)
     # A path on the command line is relative to where it was typed; failing that, to the spec like any other.

@@ -83,7 +83,7 @@ def test_results_that_are_put_beside_the_code_do_not_ship(jobs, tmp_path):
 
 def test_why_points_to_the_spec_when_the_script_refuses_its_arguments(tmp_path):
     run(plain_project(tmp_path, "import argparse\nargparse.ArgumentParser().parse_args()", "hyperparameters: {lrr: 1}"))
-    assert "Change `hyperparameters` (this job's: lrr)" in launch_json("why", "last")["advice"]
+    assert "Mend `hyperparameters` (this job's: lrr)" in launch_json("why", "last")["advice"]
 
 
 def test_logs_are_filtered_folded_and_harmless(jobs):

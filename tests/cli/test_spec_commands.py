@@ -119,6 +119,15 @@ if __name__ == "__main__":
     assert load(from_script(tmp_path, tmp_path / "train.py")[0]).hyperparameters == {"lr": 0.1}
 
 
+def test_init_keeps_the_sample_out_of_the_bundle_beside_the_users_own_rules(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / ".launchignore").write_text("notes")
+    spec = from_script(tmp_path, tmp_path / "train.py")[0]
+    for name in ("notes", "data/training/a"):
+        (tmp_path / name).touch()
+    assert launch_json("plan", spec)["files"] == [".launchignore", "job.yaml", "train.py"]
+
+
 def test_init_names_the_script_that_was_meant(tmp_path):
     (tmp_path / "train.py").touch()
     assert "Did you mean train.py?" in launch("init", "--from", "trian.py", cwd=tmp_path, expect=2).stderr
@@ -138,6 +147,12 @@ def test_the_plain_template_trains_through_the_python_api(tmp_path):
     assert (job.fetch(tmp_path / "out")[0] / "model.pt").is_file()
     with pytest.raises(launcher.LaunchError):
         launcher.submit(tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize("overrides", ["name=a", {"name": "a"}])
+def test_the_python_api_says_that_overrides_are_a_list(tmp_path, overrides):
+    with pytest.raises(launcher.LaunchError, match="must be a list"):
+        launcher.run_local(write_project(tmp_path), overrides, engine="process")
 
 
 def test_the_shell_completes_commands_and_job_names(launch_home, monkeypatch):
