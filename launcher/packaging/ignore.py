@@ -17,7 +17,8 @@ from launcher.home import home
 _IGNORE_FILES = (".gitignore", ".launchignore")
 _NEVER = re.compile(
     r"\.git|\.hg|\.svn|\.venv|\.env|\.env\..+|\.envrc|\.aws|\.ssh|\.netrc|\.DS_Store|__pycache__|.*\.py[co]|\.cache"
-    r"|\.(mypy|pytest|ruff|import_linter)_cache|\.hypothesis|\.tox|\.nox|\.ipynb_checkpoints|node_modules"
+    r"|\.(mypy|pytest|ruff|import_linter)_cache|\.hypothesis|\.tox|\.nox|\.ipynb_checkpoints|node_modules|nohup\.out"
+    r"|report\.html"
 )
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 

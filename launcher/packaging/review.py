@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.packaging.bundle import Bundle
 from launcher.packaging.scripts import module_files
 from launcher.plan.findings import Findings
+from launcher.spec.explain import did_you_mean
 from launcher.spec.model import JobSpec
 
 
@@ -58,3 +59,24 @@ def _review_options(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:
                 findings.warn(key, f'{option.where} uses type=bool, which reads "False" as true. Read it from SM_HPS.')
             elif option.literal("action") in ("store_true", "store_false"):
                 findings.warn(key, f"{option.where} takes no value for it. Move it to args: [--{name}].")
+    if bundle.script.parses_strictly and not bundle.script.may_have_other_options and spec.entrypoint.endswith(".py"):
+        _review_option_names(spec, bundle, findings)
+
+
+def _review_option_names(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:
+    known = [flag for option in bundle.script.options for flag in option.flags if flag.startswith("-")]
+    for name in spec.hyperparameters:
+        # argparse takes the start of a name for the whole.
+        if known and not name.startswith("sagemaker_") and not any(flag.lstrip("-").startswith(name) for flag in known):
+            advice = did_you_mean(name, [flag.lstrip("-") for flag in known])
+            findings.warn(
+                ("hyperparameters", name), f"the script has no such option, so argparse will refuse it.{advice}"
+            )
+    given = [*spec.hyperparameters, *(each.lstrip("-").partition("=")[0] for each in spec.args if each.startswith("-"))]
+    for option in bundle.script.options:
+        is_own = option.where.startswith(f"{bundle.code.entrypoint}:") and not option.conditional
+        is_given = any(flag.lstrip("-").startswith(name) for flag in option.flags for name in given)
+        if is_own and option.literal("required") and not is_given:
+            findings.warn(
+                "hyperparameters", f"{option.where} requires {option.flags[-1]}, which the spec does not give."
+            )

@@ -41,6 +41,8 @@ class ScriptFacts:
     metrics: MetricNames = field(default_factory=MetricNames)
     channels: dict[str, str] = field(default_factory=dict)  # NAME of SM_CHANNEL_NAME -> file:line
     options: list[Option] = field(default_factory=list)
+    parses_strictly: bool = False  # parse_args, which refuses what it does not know
+    may_have_other_options: bool = False  # ones that cannot be read from the source
     syntax_errors: list[str] = field(default_factory=list)
 
     @property
@@ -88,6 +90,10 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
     conditional = set()
     for node in ast.walk(tree):
         facts.metrics.note(node)
+        if isinstance(node, ast.Call):
+            _note_parser_use(node, facts)
+        elif isinstance(node, ast.ClassDef):
+            facts.may_have_other_options |= any("Parser" in ast.unparse(base) for base in node.bases)
         if isinstance(node, ast.Import | ast.ImportFrom):
             modules |= set(_imported(node, name))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -99,10 +105,21 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_argument":
             flags = [arg.value for arg in node.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
             keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+            facts.may_have_other_options |= len(flags) < len(node.args)
             options.append((ast.unparse(node.func.value), Option(flags, keywords, f"{name}:{node.lineno}")))
     facts.options += [replace(option, conditional=parser in conditional) for parser, option in options]
     facts.imports |= modules
     return modules
+
+
+def _note_parser_use(call: ast.Call, facts: ScriptFacts) -> None:
+    called = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    facts.parses_strictly |= called == "parse_args"
+    # A library's own parser, or one that is handed to a library, gains options there.
+    is_other_kind = called.lower().endswith("parser") and called != "ArgumentParser"
+    is_handed_on = any("parser" in getattr(each, "id", "") for each in call.args)
+    inherits = any(keyword.arg == "parents" for keyword in call.keywords)
+    facts.may_have_other_options |= is_other_kind or is_handed_on or inherits or called == "parse_known_args"
 
 
 def _imported(node: ast.Import | ast.ImportFrom, importer: str) -> Iterator[str]:

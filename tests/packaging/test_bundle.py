@@ -149,6 +149,24 @@ os.environ["SM_CHANNEL_TRAINING"]
 
 
 @pytest.mark.parametrize(
+    ("ending", "warns"),
+    [
+        ("parser.parse_args()", True),
+        ("parser.parse_known_args()", False),
+        ("deepspeed.add_config_arguments(parser).parse_args()", False),
+        ("parser.add_argument(f'--{name}'); parser.parse_args()", False),
+    ],
+)
+def test_an_unknown_or_missing_option_is_named_where_argparse_would_refuse_it(tmp_path, caplog, ending, warns):
+    script = "".join(f"parser.add_argument('--{name}', required=True)\n" for name in ("epochs", "seed", "batch-size"))
+    spec = write(tmp_path, {"src/train.py": script + ending})
+    prepare(load(spec, ["hyperparameters={epoch: 1, batch_size: 2}", "args=[--seed=3]"]))
+    assert ("no such option, so argparse will refuse it. Did you mean batch-size?" in caplog.text) == warns
+    assert ("train.py:3 requires --batch-size" in caplog.text) == warns
+    assert len(caplog.records) == 2 * warns
+
+
+@pytest.mark.parametrize(
     ("workload", "names"),
     [
         ("mnist", {"accuracy", "loss"}),
