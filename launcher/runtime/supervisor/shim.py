@@ -77,6 +77,7 @@ def _run_python(folder: str, argv: list[str]) -> None:
         if leaving.code not in (None, 0, STOPPED_EXIT_CODE) and os.getpid() == pid:
             # Hydra and many scripts catch the real error, print it and exit. argparse's own says less than its output.
             cause = leaving.__context__
+            leaving.__traceback__ = leaving.__traceback__ and leaving.__traceback__.tb_next
             informative = cause and not isinstance(leaving.code, str) and type(cause).__module__ != "argparse"
             probe.report_exception(folder, cause if cause and informative else leaving)
         raise
