@@ -109,20 +109,21 @@ def test_a_small_bert_beats_the_unigram_entropy_on_held_out_text(tmp_path):
         ],
         check=True,
     )
-    # With the usual dropout, so narrow a model stays at the unigram loss for over a thousand steps.
-    small = {"initializer_range": 0.1, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    # With the usual dropout, or twice this rate, so narrow a model stays near the unigram loss for a long time.
+    small = {"initializer_range": 0.05, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     (shards / "small.json").write_text(json.dumps(small))
     recipe = settings(
         f"inputs.train={shards}",
         "hyperparameters.config-file=${channel:train}/small.json",
         "hyperparameters.max-seq-length=32",
-        "hyperparameters.steps=1000",
-        "hyperparameters.warmup-share=0.075",
+        "hyperparameters.steps=4000",
+        "hyperparameters.warmup-share=0.02",
         "hyperparameters.eval-every=null",
         "resources.instance_count=1",
+        "env.OMP_NUM_THREADS=1",
         "hyperparameters.eval-samples=10000",
         "checkpoints.every=500 steps",
-        "scaling={global_batch: 64, device_batch: 64, base_lr: 0.01}",
+        "scaling={global_batch: 32, device_batch: 32, base_lr: 0.005}",
     )
     _, summary, _ = results(launch_json("local", PHASE_1, "--engine", "process", *recipe, timeout=3000), tmp_path / "o")
 
