@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from launcher import runtime
 
-BATCH, ROUNDS, STEPS_IN_A_TURN = 64, 24, 8
+BATCH, ROUNDS, STEPS_IN_A_TURN = 28, 60, 4
 
 
 class Images(Dataset):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from enum import Flag, auto
+from functools import reduce
+from operator import and_, or_
 from typing import Any
 
 import torch
@@ -19,9 +21,6 @@ class Wish(Flag):
     LEAVE = auto()  # SIGTERM
 
 
-_WISHES = (Wish.SAVE, Wish.MILESTONE, Wish.STOP, Wish.LEAVE)
-
-
 class Vote:
     """After each step every rank casts its wishes, and normally reads the result a step later, when it is long in.
 
@@ -30,7 +29,7 @@ class Vote:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers.another_line()
-        self._counts = torch.zeros(len(_WISHES), dtype=torch.int32, device="cpu")
+        self._ballots = torch.zeros(peers.size, dtype=torch.int32, device="cpu")
         self._counting: Any = None
         self._carried = Wish.NONE
 
@@ -42,9 +41,12 @@ class Vote:
     def decide(self, mine: Wish, *, landmark: bool) -> Wish:
         """What all ranks do now. At a `landmark`, which must be the same on each, all wait and nothing is put off."""
         earlier = self.outstanding()
-        self._counts = torch.tensor([wish in mine for wish in _WISHES], dtype=torch.int32, device="cpu")
+        ballot = torch.tensor([mine.value], dtype=torch.int32, device="cpu")
         if self._peers.group:
-            self._counting = dist.all_reduce(self._counts, group=self._peers.group, async_op=True)
+            # Gathering goes round gloo's ring once, and reducing twice.
+            self._counting = dist.all_gather(list(self._ballots.split(1)), ballot, self._peers.group, async_op=True)
+        else:
+            self._ballots = ballot
         all_wait = landmark or bool(earlier)
         if not (all_wait or mine):
             return Wish.NONE
@@ -55,7 +57,7 @@ class Vote:
         if put_off or not (all_wait or unanimous):
             return Wish.NONE
         self._carried = Wish.NONE
-        self._counts.zero_()
+        self._ballots.zero_()
         return earlier | wished
 
     def _result(self) -> tuple[Wish, Wish]:
@@ -63,10 +65,5 @@ class Vote:
         if self._counting:
             self._counting.wait()
             self._counting = None
-        wished = unanimous = Wish.NONE
-        for wish, count in zip(_WISHES, self._counts.tolist(), strict=True):
-            if count:
-                wished |= wish
-            if count == self._peers.size:
-                unanimous |= wish
-        return wished, unanimous
+        ballots = self._ballots.tolist()
+        return Wish(reduce(or_, ballots)), Wish(reduce(and_, ballots))
