@@ -83,5 +83,7 @@ def logs() -> None:
         server.logs.generate("long", hosts=16, lines=1_000_000)
         peer = {"the SDK's reader": with_sdk(_SDK_LOGS)}
         seconds = race({"floor": python(_PAGING), "ours": [*LAUNCH, "logs", "long"], **peer}, rounds=1)
+        if (lines := run(*LAUNCH, "logs", "long").count("\n")) != 1_000_000:
+            raise SystemExit(f"launch printed {lines:,} lines.")
         following = cost_of(*LAUNCH, "logs", "long", "-f")
         row("`logs`, a million lines from 16 hosts", seconds, 1.5, f"`-f` peaks at {following.megabytes:.0f} MB")
