@@ -58,12 +58,12 @@ def instances(wheel: Path) -> dict[str, Any]:
 
 
 def from_ec2(hardware: dict[str, Any]) -> dict[str, Any]:
-    row = {"vcpus": hardware["VCpuInfo"]["DefaultVCpus"], "memory_mib": hardware["MemoryInfo"]["SizeInMiB"]}
+    row = {"memory_mib": hardware["MemoryInfo"]["SizeInMiB"]}
     if "InstanceStorageInfo" in hardware:
         row["nvme_gb"] = hardware["InstanceStorageInfo"]["TotalSizeInGB"]
     if "GpuInfo" in hardware:
         (gpu,) = hardware["GpuInfo"]["Gpus"]
-        row |= {"gpus": gpu["Count"], "gpu": gpu["Name"], "gpu_memory_mib": gpu["MemoryInfo"]["SizeInMiB"]}
+        row |= {"gpus": gpu["Count"], "gpu_memory_mib": gpu["MemoryInfo"]["SizeInMiB"]}
     if "GpuInfo" in hardware or "NeuronInfo" in hardware:
         row["accelerated"] = True
     return row

@@ -70,10 +70,6 @@ class Account:
     def default_bucket(self) -> str:
         return f"sagemaker-{self.region}-{self.account_id}"
 
-    @property
-    def uses_default_bucket(self) -> bool:
-        return not self._spec_bucket
-
     def client(self, service: str, region: str | None = None) -> Any:
         """A botocore client, in the account's region unless another is named."""
         where = region or self.region

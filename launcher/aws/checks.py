@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from launcher.aws.ecr import EcrImage, find_digest
 from launcher.aws.errors import AwsError
 from launcher.aws.findings import Check, Finding
-from launcher.aws.objects import Objects, split
+from launcher.aws.objects import Objects
 from launcher.aws.optional import impatient_client
 from launcher.aws.prices import hourly_prices
 from launcher.errors import LaunchError
 from launcher.plan.choices import clusters
 from launcher.plan.images import base_image
+from launcher.runtime.storage import split_s3
 
 if TYPE_CHECKING:
     from launcher.aws.account import Account
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 def bucket_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
     """One for launch's own bucket, and one for each other that the spec names."""
     uris = [spec.aws.output_uri, spec.checkpoints.uri, *(each.uri for each in spec.inputs.values())]
-    others = {split(uri)[0] for uri in uris if uri and uri.startswith("s3://") and "${" not in uri}
+    others = {split_s3(uri)[0] for uri in uris if uri and uri.startswith("s3://") and "${" not in uri}
     with suppress(LaunchError):
         others.discard(account.bucket)
     own = {"bucket": lambda: check_bucket(account, account.bucket)}

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from launcher.aws.errors import AwsError, translated
+from launcher.runtime.storage import split_s3
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,11 +24,6 @@ class Stored(NamedTuple):
     body: bytes
     etag: str
     modified: float  # seconds since the epoch
-
-
-def split(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
 
 
 class Objects:
@@ -74,7 +70,7 @@ class Objects:
 
     def sizes(self, prefix: str, limit: int | None = None) -> dict[str, int]:
         """Each object's size, by its key below the prefix."""
-        bucket, key = split(prefix)
+        bucket, key = split_s3(prefix)
         paging = {"MaxItems": limit, "PageSize": limit} if limit else {}
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=bucket, Prefix=key, PaginationConfig=paging, **self.owner(bucket)
@@ -109,7 +105,7 @@ class Objects:
                 return write()
 
     def _address(self, uri: str) -> dict[str, str]:
-        bucket, key = split(uri)
+        bucket, key = split_s3(uri)
         return {"Bucket": bucket, "Key": key, **self.owner(bucket)}
 
     def _create(self, bucket: str) -> None:

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from launcher.aws.account import Account
 from launcher.aws.errors import AwsError
 from launcher.aws.job import SageMakerJob
-from launcher.aws.objects import Objects, Stored, split
+from launcher.aws.objects import Objects, Stored
 from launcher.errors import NoSuchJob, ServiceError, UsageError
 from launcher.jobs.status import Status
 from launcher.runtime.record import JobRecord
+from launcher.runtime.storage import split_s3
 
 FORMAT = 1
 # A claim is made just before its job. If the job has not appeared after this long, the client died in between.
@@ -24,7 +25,7 @@ CLAIM_SECONDS = 180
 
 
 def owner_uri(prefix: str) -> str:
-    if not split(prefix)[1].strip("/"):
+    if not split_s3(prefix)[1].strip("/"):
         raise UsageError(f"checkpoints.uri: {prefix} is a whole bucket. Give the run a prefix of its own in it.")
     return f"{prefix.rstrip('/')}.launch-owner.json"
 

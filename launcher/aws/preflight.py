@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.aws.errors import AwsError
 from launcher.aws.findings import Check, Finding, State, run_checks
 from launcher.errors import ServiceError
+from launcher.runtime.storage import split_s3
 
 if TYPE_CHECKING:
     from launcher.aws.account import Account
@@ -89,7 +90,7 @@ def input_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
 
 def check_input(account: Account, uri: str, shares: int) -> Finding:
     """Whether the prefix has a file for each of the hosts that divide it."""
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    bucket, prefix = split_s3(uri)
     try:
         page = account.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=shares + _FOLDER_MARKERS)
     except AwsError as error:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.aws.errors import AwsError
-from launcher.aws.objects import Objects, split
+from launcher.aws.objects import Objects
 from launcher.errors import LaunchError, UsageError
 from launcher.packaging.contents import File, digest, list_files
+from launcher.runtime.storage import split_s3
 
 if TYPE_CHECKING:
     from launcher.packaging.bundle import Bundle
@@ -58,7 +59,7 @@ class LocalInput:
             _send(objects, f"inputs.{self._channel}", missing, on_progress)
             if digest(list_files(self._path)) != self._digest:
                 # Left there, they would pass for the old content in every later job.
-                for bucket, key in map(split, missing):
+                for bucket, key in map(split_s3, missing):
                     objects.client.delete_object(Bucket=bucket, Key=key)
                 raise LaunchError(f"inputs.{self._channel}: {self._path} changed during its upload. Submit again.")
 
@@ -94,7 +95,7 @@ def _send(objects: Objects, label: str, files: Mapping[str, Path], on_progress: 
     from s3transfer.manager import TransferConfig, TransferManager
     from s3transfer.subscribers import BaseSubscriber
 
-    bucket, _ = split(next(iter(files)))
+    bucket, _ = split_s3(next(iter(files)))
     settings = {**objects.encryption, **objects.owner(bucket)}
     sent, counting = 0, threading.Lock()
 
@@ -107,7 +108,7 @@ def _send(objects: Objects, label: str, files: Mapping[str, Path], on_progress: 
                     on_progress(label, min(sent, total), total)
 
     def transfer() -> None:
-        queue = [(str(path), split(uri)[1]) for uri, path in files.items()]
+        queue = [(str(path), split_s3(uri)[1]) for uri, path in files.items()]
         with TransferManager(objects.client, TransferConfig(max_request_concurrency=_PARALLEL)) as manager:
             # In batches, so that a refusal is seen at once and a million files do not make a million futures.
             for start in range(0, len(queue), 16 * _PARALLEL):

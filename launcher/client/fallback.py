@@ -9,7 +9,7 @@ from collections.abc import Callable
 from launcher.aws.errors import AwsError
 from launcher.aws.job import SageMakerJob
 from launcher.aws.objects import Objects
-from launcher.client.find import remember
+from launcher.client.history import remember
 from launcher.client.resume import continuing
 from launcher.client.submit import announce
 from launcher.errors import ServiceError, SpecError, UsageError

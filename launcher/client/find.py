@@ -10,13 +10,11 @@ from itertools import islice
 
 from launcher.aws.account import Account
 from launcher.aws.errors import AwsError, NotSetUp
-from launcher.client.history import Submitted, remember, submitted
+from launcher.client.history import Submitted, submitted
 from launcher.errors import LaunchError, NoSuchJob, ServiceError, UsageError
 from launcher.jobs.job import Job
 from launcher.jobs.status import Status
 from launcher.local.job import LocalJob, local_names
-
-__all__ = ["find_job", "known_names", "list_jobs", "remember"]
 
 log = logging.getLogger(__name__)
 

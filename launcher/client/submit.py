@@ -15,7 +15,7 @@ from launcher.aws.preflight import check_before_submit
 from launcher.aws.prices import cached_prices, hourly_prices
 from launcher.aws.submission import create_job
 from launcher.aws.uploads import LocalInput, OnProgress, upload_bundle
-from launcher.client.find import remember
+from launcher.client.history import remember
 from launcher.client.lookups import lookup_for
 from launcher.client.prepare import prepare
 from launcher.errors import UsageError
@@ -93,6 +93,19 @@ class Draft:
             ownership.result()
         return claim
 
+    def send(
+        self, plan: Plan, bundle: Bundle, *, repeatable: bool, sdk: bool = False, on_upload: OnProgress | None = None
+    ) -> SageMakerJob:
+        """Checks the plan, uploads its code and any image, and starts it."""
+        claim = self.check(plan, sdk=sdk)
+        announce(plan)
+        upload_bundle(self.objects, bundle, plan.record.bundle_uri, on_upload)
+        if self.context.baked:
+            from launcher.client.build import push_image
+
+            plan = self.with_context(image=push_image(self.account, self.spec, bundle)).plan()
+        return self.start(plan, claim, repeatable=repeatable, sdk=sdk, on_upload=on_upload)
+
     def start(
         self,
         plan: Plan,
@@ -132,14 +145,7 @@ def submit(
     plan = draft.plan()
     if idempotency_key is not None and (job := _submitted_before(draft, plan)):
         return job
-    claim = draft.check(plan, sdk=sdk)
-    announce(plan)
-    upload_bundle(draft.objects, bundle, plan.record.bundle_uri, on_upload)
-    if draft.context.baked:
-        from launcher.client.build import push_image
-
-        plan = draft.with_context(image=push_image(draft.account, draft.spec, bundle)).plan()
-    return draft.start(plan, claim, repeatable=idempotency_key is not None, sdk=sdk, on_upload=on_upload)
+    return draft.send(plan, bundle, repeatable=idempotency_key is not None, sdk=sdk, on_upload=on_upload)
 
 
 def dry_run(

@@ -209,9 +209,7 @@ def on_sagemaker(account: Account) -> Callable[[Trial], Job]:
 def _submit_once(trial: Trial, account: Account) -> Job:
     """Not `submit`, which would pack the source as it is by now."""
     from launcher.aws.job import SageMakerJob
-    from launcher.aws.uploads import upload_bundle
-    from launcher.client.build import push_image
-    from launcher.client.submit import Draft, announce
+    from launcher.client.submit import Draft
 
     if (job := SageMakerJob(account, trial.name)).exists():
         log.info("%s exists, so nothing new was started.", job.name)
@@ -219,13 +217,7 @@ def _submit_once(trial: Trial, account: Account) -> Job:
         return job
     draft = Draft.of(account, trial.spec, trial.bundle.code, trial.name)
     draft = draft.with_context(baked=trial.spec.image.needs_build)
-    plan = draft.plan()
-    claim = draft.check(plan)
-    announce(plan)
-    upload_bundle(draft.objects, trial.bundle, plan.record.bundle_uri)
-    if draft.context.baked:
-        plan = draft.with_context(image=push_image(draft.account, draft.spec, trial.bundle)).plan()
-    return draft.start(plan, claim, repeatable=True)
+    return draft.send(draft.plan(), trial.bundle, repeatable=True)
 
 
 def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:

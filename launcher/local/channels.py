@@ -16,6 +16,7 @@ from launcher.errors import UsageError
 from launcher.local.folder import path_of
 from launcher.packaging.contents import list_files, walk
 from launcher.runtime.layout import Layout
+from launcher.runtime.storage import split_s3
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ def _is_small(source: Path) -> bool:
 
 
 def _download(client: Any, channel: str, uri: str, folder: Path) -> None:
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    bucket, prefix = split_s3(uri)
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
     items = [item for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
     keys = [item["Key"] for item in items]

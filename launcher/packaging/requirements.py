@@ -96,7 +96,7 @@ def _add(found: Requirements, spec: JobSpec, folders: Sequence[Path], line: str,
 
 
 def _locate(spec: JobSpec, folders: Sequence[Path], written: str, line: str) -> str:
-    candidates = [os.path.abspath(Path(folder, written)) for folder in (*folders, spec.source)]
+    candidates = [os.path.abspath(Path(folder, written)) for folder in (*folders, Path(spec.source))]
     path = next(filter(os.path.exists, candidates), None)
     if path is None:
         raise SpecError([spec.problem("requirements", f"{line!r} names {candidates[0]}, which does not exist.")])

@@ -15,10 +15,8 @@ class Instance:
 
     type: str
     gpus: int = 0
-    gpu: str | None = None
     gpu_memory_mib: int | None = None  # of each GPU
     memory_mib: int | None = None
-    vcpus: int | None = None
     nvme_gb: int = 0  # a fixed local disk, which takes the place of an EBS volume
     accelerated: bool = False  # GPUs or Trainium
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_RULES = {"none": lambda ratio: 1.0, "linear": lambda ratio: ratio, "sqrt": math.sqrt}
+RULES = {"none": lambda ratio: 1.0, "linear": lambda ratio: ratio, "sqrt": math.sqrt}
 KEYS = ("global_batch", "device_batch", "accumulation", "lr")
 
 
@@ -73,4 +73,4 @@ def _learning_rate(settings: Mapping[str, Any], global_batch: int | None) -> flo
     if base_lr is None or base_batch is None or global_batch is None:
         raise ScalingError("rule", f"{rule} needs base_lr, base_batch, and global_batch or device_batch.")
     # Rounded so that 0.1 x 3.5 is the 0.35 that a person would write.
-    return float(f"{base_lr * _RULES[rule](global_batch / base_batch):.15g}")
+    return float(f"{base_lr * RULES[rule](global_batch / base_batch):.15g}")

@@ -136,10 +136,16 @@ class FolderStore:
                 (self.root / folder).rmdir()
 
 
+def split_s3(uri: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 class S3Store:
     def __init__(self, uri: str, client: Any, kms_key: str | None = None) -> None:
         self.uri = uri.rstrip("/") + "/"
-        self._bucket, _, self._prefix = self.uri.removeprefix("s3://").partition("/")
+        self._bucket, self._prefix = split_s3(self.uri)
         self._client = client
         self._encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
 

@@ -7,11 +7,11 @@ import pytest
 
 import launcher
 from launcher.aws.account import Account
-from launcher.aws.objects import split
 from launcher.client.prepare import load
 from launcher.client.submit import dry_run
 from launcher.errors import SpecError, UsageError
 from launcher.runtime.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
+from launcher.runtime.storage import split_s3
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import REPOSITORY, launch, write_project
 
@@ -125,8 +125,8 @@ def test_the_request_is_the_sdks_apart_from_the_documented_list(inert, account, 
     common = {"entrypoint": "train.py", "image": {"pytorch": "2.8"}, "hyperparameters": HYPERPARAMETERS}
     project.write_text(json.dumps({**common, "inputs": inputs, **keys}))
     ours = dry_run(load(project), account=account)[0]
-    inert.client("s3").put_object(Bucket=inert.bucket, Key=split(ours.record_uri)[1], Body=b"")
-    inert.client("s3").put_object(Bucket=inert.bucket, Key=split(ours.record.bundle_uri)[1], Body=b"")
+    inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record_uri)[1], Body=b"")
+    inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record.bundle_uri)[1], Body=b"")
 
     defaults = {
         "instance_type": "ml.m5.xlarge",

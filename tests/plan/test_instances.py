@@ -24,7 +24,7 @@ def test_gpu_counts_are_not_guessed_from_the_size(name, gpus):
 
 def test_memory_is_per_gpu_and_the_local_disk_is_known():
     p4d = find_instance("ml.p4d.24xlarge")
-    assert (p4d.gpu, p4d.gpu_memory_mib, p4d.vcpus, p4d.nvme_gb) == ("A100", 40960, 96, 8000)
+    assert (p4d.gpu_memory_mib, p4d.nvme_gb) == (40960, 8000)
     assert find_instance("ml.p3.8xlarge").gpu_memory_mib == 16384
     assert find_instance("ml.m5.xlarge").nvme_gb == 0
 

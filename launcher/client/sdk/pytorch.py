@@ -16,7 +16,7 @@ from sagemaker.workflow.pipeline_context import PipelineSession
 from launcher.aws.ownership import Claim
 from launcher.aws.submission import create_job
 from launcher.aws.uploads import upload_bundle
-from launcher.client.find import remember
+from launcher.client.history import remember
 from launcher.client.sdk.arguments import channels, estimator_for
 from launcher.client.submit import Draft
 from launcher.errors import SpecError

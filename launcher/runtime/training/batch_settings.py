@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from launcher.runtime.scaling import ScalingError
+from launcher.runtime.scaling import RULES, ScalingError
 
 _BATCH_KEYS = ("global_batch", "device_batch")
 _LR_KEYS = ("base_lr", "base_batch", "rule")
-_RULES = ("linear", "sqrt", "none")
 _DEFAULT_DEVICE_BATCH = 32
 
 
@@ -36,8 +35,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         if key not in _BATCH_KEYS + _LR_KEYS:
             raise ScalingError(key, f"unknown key. The keys are {', '.join(_BATCH_KEYS + _LR_KEYS)}.")
-        if key == "rule" and value not in _RULES:
-            raise ScalingError(key, f"{value!r} is not one of {', '.join(_RULES)}.")
+        if key == "rule" and value not in RULES:
+            raise ScalingError(key, f"{value!r} is not one of {', '.join(RULES)}.")
         if key == "base_lr" and not (isinstance(value, int | float) and 0 <= value < math.inf):
             raise ScalingError(key, f"{value!r} is not a learning rate. Give a number from 0 up.")
         if key.endswith("_batch") and not (isinstance(value, int) and value > 0):
