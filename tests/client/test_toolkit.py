@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.cloud import submitted
 from tests.support.command import launch, write_project
 
