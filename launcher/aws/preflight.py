@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,7 @@ def check_before_submit(account: Account, spec: JobSpec) -> None:
     """Raises if the job is sure to fail. One call for the role and one for each input in S3, all at once."""
     # IAM has more ways to grant trust than this reading knows, so SageMaker has the last word on that.
     role = partial(check_role, account, account.role_arn(spec), untrusted="warning")
-    checks: dict[str, Callable[[], Finding]] = {"role": role, **input_checks(account, spec)}
+    checks: dict[str, Check] = {"role": role, **input_checks(account, spec)}
     problems: dict[str, str] = {}
     for name, finding in run_checks(checks, _PATIENCE_SECONDS).items():
         key = ("aws", "role") if name == "role" else ("inputs", name.removeprefix("input "))

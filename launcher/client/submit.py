@@ -60,9 +60,9 @@ class Draft:
         if spec.resources.max_cost:
             # Only a budget is worth the wait for the price list, and it is worth asking again after a failure.
             prices = hourly_prices(account, types, refresh=prices.keys() != types)
-        if spec.resources.max_cost and not (prices or spec.resources.hourly_price):
-            # The price look-up hides its failures. Missing credentials must not read as a fault of the spec.
-            account.client("sts").get_caller_identity()
+            if not (prices or spec.resources.hourly_price):
+                # The price look-up hides its failures. Missing credentials must not read as a fault of the spec.
+                account.client("sts").get_caller_identity()
         uris = {channel: each.uri for channel, each in inputs.items()}
         context = Context(name, locations, account.region, role, input_uris=uris, hourly_prices=prices)
         return cls(account, spec, code, context, list(inputs.values()))

@@ -68,7 +68,8 @@ def _provide_beside_environment(host: Host, environment: dict[str, str], console
         prepend_path(environment, "PATH", folder / "bin")
     if host.index == 0:
         listed = _listed_in(host.layout.code / code.requirements_file, set()) if code.requirements_file else ()
-        lines = [line for line in (*code.requirements, *listed) if line not in _wheel_paths(host)]
+        wheel_paths = _wheel_paths(host)
+        lines = [line for line in (*code.requirements, *listed) if line not in wheel_paths]
         if missing := list(dict.fromkeys(_unmet(lines, folder))):
             console.warn(
                 f"requirements missing from {sys.executable}: {', '.join(missing)}. The process engine installs "
