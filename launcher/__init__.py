@@ -9,18 +9,18 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from launcher.client.api import find_job, run_local, submit
-    from launcher.client.estimator import to_estimator
+    from launcher.api import find_job, run_local, submit
     from launcher.errors import LaunchError
     from launcher.jobs.job import Job
+    from launcher.workflows.estimator import to_estimator
 
 __all__ = ["Job", "LaunchError", "find_job", "run_local", "submit", "to_estimator"]
 
 # Loaded on first use, so that `launch --help` and a training script pay for none of them.
-_HOMES = {"Job": "jobs.job", "LaunchError": "errors", "to_estimator": "client.estimator"}
+_HOMES = {"Job": "jobs.job", "LaunchError": "errors", "to_estimator": "workflows.estimator"}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(import_module(f"launcher.{_HOMES.get(name, 'client.api')}"), name)
+    return getattr(import_module(f"launcher.{_HOMES.get(name, 'api')}"), name)

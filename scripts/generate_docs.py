@@ -14,9 +14,9 @@ from typer import Context
 from typer.main import get_command
 
 from launcher.cli.app import app
-from launcher.runtime.durations import format_duration
 from launcher.spec.explain import section_of
 from launcher.spec.model import JobSpec
+from launcher.units import format_duration
 
 DOCS = Path(__file__).parents[1] / "docs"
 _GENERATED = re.compile(r"(?<=<!-- generated: make docs -->\n).*(?=<!-- end -->)", re.DOTALL)

@@ -27,7 +27,7 @@ _MARKER = ".sagemaker-"
 _UPLOADING = ".sagemaker-uploading"
 
 
-class CheckpointError(RuntimeError):
+class CannotResume(RuntimeError):
     """There are checkpoints, but training cannot go on from any of them."""
 
 
@@ -70,7 +70,7 @@ class SpotCheckpoints(TrainerCallback):
             self._say(f"Passing over {folder.name}: {faults[0]}")
         # Pruning leaves two or more, so a lone folder is a first save that was cut short.
         if len(steps) > 1:
-            raise CheckpointError(
+            raise CannotResume(
                 f"none of the {len(steps)} checkpoints in {self._root} is whole; the log says why. "
                 "Restore one, or start over with another checkpoint location."
             )
@@ -155,7 +155,7 @@ def _faults(folder: Path) -> list[str]:
     except (FileNotFoundError, ValueError):
         return [f"it has no readable {MANIFEST}, which is written last"]
     if manifest["version"] > VERSION:
-        raise CheckpointError(f"{folder} is in format {manifest['version']}, and this script reads {VERSION}. Upgrade.")
+        raise CannotResume(f"{folder} is in format {manifest['version']}, and this script reads {VERSION}. Upgrade.")
     for name, fingerprint in manifest["files"].items():
         if not (folder / name).is_file():
             return [f"{name} is missing"]

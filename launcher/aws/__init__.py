@@ -1,1 +1,1 @@
-"""The SageMaker back end."""
+"""What both back ends need of AWS."""

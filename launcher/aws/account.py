@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import json
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.aws.errors import AwsError, NotSetUp, translated
+from launcher.contract.credentials import SecretReference
 from launcher.errors import SpecError, UsageError
 
 if TYPE_CHECKING:
@@ -109,24 +109,20 @@ class Account:
 
     def secret(self, reference: str) -> str:
         """The value of `secret-id`, or of one key of its JSON with `secret-id#key`."""
-        name, _, key = reference.partition("#")
+        secret = SecretReference.parse(reference)
+        region = secret.region or self.region
         try:
             stored = self._once(
-                ("secret", name, self.region), lambda: self.client("secretsmanager").get_secret_value(SecretId=name)
+                ("secret", secret.id, region),
+                lambda: self.client("secretsmanager", region).get_secret_value(SecretId=secret.id),
             )
+            return secret.value_in(stored.get("SecretString"))
         except AwsError as error:
             if error.absent:
-                raise AwsError(f"Secrets Manager has no secret {name} in {self.region}.", error.code) from error
+                raise AwsError(f"Secrets Manager has no secret {secret.id} in {region}.", error.code) from error
             raise
-        if "SecretString" not in stored:
-            raise UsageError(f"the secret {name} is binary, and only text can stand in a spec.")
-        if not key:
-            return stored["SecretString"]
-        try:
-            value = json.loads(stored["SecretString"])[key]
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(f"the secret {name} is not a JSON object with the key {key}.") from None
-        return value if isinstance(value, str) else json.dumps(value)
+        except ValueError as error:
+            raise UsageError(f"the secret {error}") from None
 
     @property
     def _clients(self) -> Clients:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from launcher.aws.errors import AwsError, translated
-from launcher.runtime.storage import split_s3
+from launcher.contract.storage import split_s3
 
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -14,8 +14,8 @@ from launcher.cli.terminal import say, show
 from launcher.errors import ServiceError
 
 if TYPE_CHECKING:
-    from launcher.aws.job import SageMakerJob
-    from launcher.aws.uploads import OnProgress
+    from launcher.backends.sagemaker.job import SageMakerJob
+    from launcher.backends.sagemaker.uploads import OnProgress
     from launcher.jobs.status import Status
 
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log too.")]
@@ -67,7 +67,7 @@ def attend(job: SageMakerJob, *, walks: bool, follow: bool, wait: bool, as_json:
             render.status(job._priced(job._describe()), as_json=True)
         return
 
-    from launcher.client.fallback import follow_run
+    from launcher.backends.sagemaker.fallback import follow_run
 
     watcher = _Watcher(job, follow)
     try:
@@ -108,7 +108,7 @@ class _Watcher:
             self._log.join()
 
     def _show_log(self, name: str) -> None:
-        from launcher.aws.job import SageMakerJob
+        from launcher.backends.sagemaker.job import SageMakerJob
         from launcher.cli import render
 
         job = SageMakerJob(self._account, name)

@@ -20,8 +20,8 @@ def build(
 ) -> None:
     """Bake the requirements and the code into an image. Prints its name."""
     from launcher.aws.account import Account
-    from launcher.client.build import build as build_for
-    from launcher.client.prepare import load
+    from launcher.backends.sagemaker.images import build as build_for
+    from launcher.workflows.prepare import load
 
     image = build_for(load(spec, overrides or ()), Account(region, profile), push=push)
     if as_json:

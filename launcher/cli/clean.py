@@ -22,8 +22,8 @@ def clean(
     from dataclasses import asdict
 
     from launcher.cli.render import size
-    from launcher.client.clean import find_leftovers, remove
-    from launcher.runtime.durations import parse_duration
+    from launcher.units import parse_duration
+    from launcher.workflows.clean import find_leftovers, remove
 
     try:
         seconds = 0 if older_than == "0" else parse_duration(older_than)

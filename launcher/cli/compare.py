@@ -18,8 +18,8 @@ def compare(
     """Show how jobs differ, beside their metrics, time and cost."""
     from dataclasses import asdict
 
+    from launcher.analysis.history import differences
     from launcher.cli.render import comparison
-    from launcher.client.study import differences
 
     found = [find(name, region, profile) for name in jobs]
     statuses, differing = [job.status() for job in found], differences(found)
@@ -40,7 +40,7 @@ def report(
     profile: ProfileOption = None,
 ) -> None:
     """Write one self-contained HTML page of curves and attempts."""
-    from launcher.cli.report import page
+    from launcher.analysis.report import page
 
     html = page([find(name, region, profile) for name in jobs])
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -28,9 +28,9 @@ def drill(
     from dataclasses import asdict
 
     from launcher.aws.account import Account
-    from launcher.client.drill import run_drill
-    from launcher.client.drill_faults import FAULTS
-    from launcher.client.prepare import load
+    from launcher.workflows.drill.faults import FAULTS
+    from launcher.workflows.drill.rehearsal import run_drill
+    from launcher.workflows.prepare import load
 
     counts = [] if hosts is None else _counts(hosts)
     loaded = load(spec, overrides or (), local=True)

@@ -25,7 +25,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a project that runs."""
-    from launcher.client import scaffold
+    from launcher.workflows import scaffold
 
     if template and script:
         raise UsageError("--template and --from exclude each other.")

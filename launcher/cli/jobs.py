@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from launcher.jobs.job import Job
 
 
-class State(StrEnum):
+class StatusName(StrEnum):
     IN_PROGRESS = "InProgress"
     STOPPING = "Stopping"
     COMPLETED = "Completed"
@@ -25,7 +25,7 @@ class State(StrEnum):
 
 def find(name: str, region: str | None, profile: str | None) -> Job:
     from launcher.aws.account import Account
-    from launcher.client.find import find_job
+    from launcher.workflows.find import find_job
 
     return find_job(name, Account(region, profile))
 
@@ -51,7 +51,7 @@ def status(
 def list_jobs(
     local: Annotated[bool, typer.Option("--local", help="Only this machine's jobs.")] = False,
     state: Annotated[
-        State | None, typer.Option("--status", case_sensitive=False, help="Only jobs in this state.")
+        StatusName | None, typer.Option("--status", case_sensitive=False, help="Only jobs in this state.")
     ] = None,
     limit: Annotated[int, typer.Option("--limit", min=1, help="How many to show.")] = 20,
     region: RegionOption = None,
@@ -61,7 +61,7 @@ def list_jobs(
     """List local and SageMaker jobs, newest first."""
     from launcher.aws.account import Account
     from launcher.cli import render
-    from launcher.client import find as finding
+    from launcher.workflows import find as finding
 
     jobs = finding.list_jobs(Account(region, profile), local_only=local, status=state and state.value, limit=limit)
     if as_json:
@@ -78,8 +78,8 @@ def wait(
     job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
 ) -> None:
     """Wait for a job, trying its fallbacks, and exit with its code."""
+    from launcher.backends.sagemaker.fallback import follow_run
     from launcher.cli import render
-    from launcher.client.fallback import follow_run
 
     last = follow_run(find(job, region, profile), on_change=render.phase)
     render.finish(last, last.status(), as_json)

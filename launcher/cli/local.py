@@ -47,10 +47,10 @@ def local(
     from functools import partial
 
     from launcher.aws.account import Account
+    from launcher.backends.local.runner import rerun_local, run_local
     from launcher.cli import render
-    from launcher.client.find import find_job
-    from launcher.client.local import rerun_local, run_local
-    from launcher.client.prepare import load
+    from launcher.workflows.find import find_job
+    from launcher.workflows.prepare import load
 
     account = Account(region, profile)
     if spec and not from_job:
@@ -68,7 +68,7 @@ def local(
 @contextmanager
 def stopping_on_signals(also: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Ctrl-C, SIGTERM or a hang-up stops the local jobs inside the block. A further Ctrl-C or SIGTERM kills them."""
-    from launcher.local.cluster import stop_running
+    from launcher.backends.local.cluster import stop_running
 
     asked = False
 

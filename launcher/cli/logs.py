@@ -56,7 +56,7 @@ def logs(
 def _moment(text: str) -> float:
     from datetime import datetime
 
-    from launcher.runtime.durations import parse_duration
+    from launcher.units import parse_duration
 
     with suppress(ValueError):
         return time.time() - parse_duration(text)

@@ -28,9 +28,9 @@ def metrics(
     as_json: JsonOption = False,
 ) -> None:
     """Plot a job's metrics, or export them."""
+    from launcher.analysis import export
+    from launcher.analysis.history import read_history
     from launcher.cli.plot import plot
-    from launcher.client.study import read_history
-    from launcher.jobs import export
 
     if as_csv and as_json:
         raise UsageError("--csv and --json exclude each other.")

@@ -9,7 +9,7 @@ import typer
 
 
 def job_names(incomplete: str) -> list[str]:
-    from launcher.client.find import known_names
+    from launcher.workflows.find import known_names
 
     return [name for name in ("last", *known_names()) if name.startswith(incomplete)]
 

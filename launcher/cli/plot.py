@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from itertools import pairwise
 
-from launcher.jobs.curves import Curve
+from launcher.analysis.curves import Curve
 
 _ROWS = 7
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import typer
 
 from launcher.cli.terminal import say, show, show_json, table
+from launcher.contract.scaling import idle_share
 from launcher.jobs.status import TIME_LIMITS, Status
-from launcher.runtime.durations import format_duration
-from launcher.runtime.scaling import idle_share
+from launcher.units import format_duration
 
 if TYPE_CHECKING:
     from launcher.jobs.job import Job

@@ -20,22 +20,22 @@ def resume(
     from functools import partial
 
     from launcher.aws.account import Account
-    from launcher.aws.job import SageMakerJob
+    from launcher.backends.sagemaker.job import SageMakerJob
     from launcher.cli import render
-    from launcher.client.find import find_job
+    from launcher.workflows.find import find_job
 
     account = Account(region, profile)
     earlier = find_job(job, account)
     if isinstance(earlier, SageMakerJob):
-        from launcher.client.fallback import needs_walking
-        from launcher.client.resume import resume as resume_on_sagemaker
+        from launcher.backends.sagemaker.fallback import needs_walking
+        from launcher.backends.sagemaker.resume import resume as resume_on_sagemaker
 
         with upload_bars() as on_upload:
             started = resume_on_sagemaker(earlier, overrides or (), on_upload=on_upload)
         attend(started, walks=needs_walking(started), follow=follow, wait=wait, as_json=as_json)
         return
 
-    from launcher.client.local import resume_local
+    from launcher.backends.local.runner import resume_local
 
     with stopping_on_signals():
         show = partial(render.log_line, to_stderr=as_json)

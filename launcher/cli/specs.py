@@ -20,7 +20,7 @@ def validate(
     """Check specs, offline."""
     from dataclasses import asdict
 
-    from launcher.client import prepare
+    from launcher.workflows import prepare
 
     problems = []
     for spec in specs:
@@ -53,7 +53,7 @@ def plan(
     """Show the hosts, batch, LR, files and cost, offline."""
     from launcher.aws.account import Account
     from launcher.cli import render
-    from launcher.client.prepare import load, preview
+    from launcher.workflows.prepare import load, preview
 
     made, bundle = preview(load(spec, overrides or (), local=local), Account(region, profile))
     for warning in made.warnings:

@@ -30,15 +30,15 @@ def submit(
 ) -> None:
     """Start the job on SageMaker, and print its name."""
     from launcher.aws.account import Account
-    from launcher.client import submit as client
-    from launcher.client.prepare import load
+    from launcher.backends.sagemaker import submit as client
     from launcher.plan.choices import choices
+    from launcher.workflows.prepare import load
 
     if dry_run and (follow or wait):
         raise UsageError("--dry-run starts no job, so there is none to follow or wait for.")
     loaded, account = load(spec, overrides or ()), Account(region, profile)
     if not loaded.aws.role:
-        from launcher.client.doctor import policies_for
+        from launcher.backends.sagemaker.doctor import policies_for
 
         # The refusal follows. Whoever has no role yet needs these to make one.
         policies = policies_for(spec, overrides or (), account)

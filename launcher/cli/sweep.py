@@ -12,7 +12,7 @@ from launcher.cli.terminal import say, show, show_json, table
 from launcher.errors import Exit, UsageError
 
 if TYPE_CHECKING:
-    from launcher.client.sweep import Trial
+    from launcher.workflows.sweep import Trial
 
 
 def sweep(
@@ -38,7 +38,7 @@ def sweep(
 
     from launcher.aws.account import Account
     from launcher.cli.render import dollars
-    from launcher.client import sweep as sweeping
+    from launcher.workflows import sweep as sweeping
 
     if engine != EngineName.auto and not local:
         raise UsageError("--engine needs --local.")

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import Any
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from launcher.analysis.history import latest_progress
 from launcher.cli.render import status_text
 from launcher.cli.terminal import say
-from launcher.client.study import latest_progress
+from launcher.contract.events import LoopEvent, ProgressEvent
 from launcher.errors import ServiceError
 from launcher.jobs.job import Job
 from launcher.jobs.logs import harmless
-from launcher.runtime.durations import format_duration
+from launcher.units import format_duration
 
 
 def watch_job(job: Job) -> None:
@@ -29,7 +29,7 @@ def watch_job(job: Job) -> None:
             if status.phase == "Training":
                 with suppress(ServiceError):
                     progress = latest_progress(job)
-            text = status_text(status, progress_rows(progress or {}))
+            text = status_text(status, _progress_rows(progress) if progress else {})
             if console.is_terminal:
                 live.update(Text(harmless(text)), refresh=True)
             elif shown != (shown := (status.phase, status.checkpoint_step, repr(status.metrics), progress)):
@@ -37,14 +37,12 @@ def watch_job(job: Job) -> None:
             time.sleep(max(1, job._poll_seconds))
 
 
-def progress_rows(progress: dict[str, Any]) -> dict[str, object]:
-    if not progress:
-        return {}
-    step, total, pace = progress["step"], progress["total"], progress.get("steps_per_second")
+def _progress_rows(progress: LoopEvent | ProgressEvent) -> dict[str, object]:
+    step, total = progress.step, progress.total
     rows: dict[str, object] = {"step": f"{step:,} of {total:,} ({step / (total or 1):.0%})"}
-    if pace:
-        rows["throughput"] = f"{progress['samples_per_second']:,.1f} samples/s, {pace:.3g} steps/s"
+    if isinstance(progress, ProgressEvent) and (pace := progress.steps_per_second):
+        rows["throughput"] = f"{progress.samples_per_second:,.1f} samples/s, {pace:.3g} steps/s"
         rows["ETA"] = format_duration(round((total - step) / pace))
-        rows["waiting for data"] = f"{progress['data_wait']:.0%}"
-        rows["GPU use"] = "not known" if progress.get("gpu") is None else f"{progress['gpu']:.0%}"
+        rows["waiting for data"] = f"{progress.data_wait:.0%}"
+        rows["GPU use"] = "not known" if progress.gpu is None else f"{progress.gpu:.0%}"
     return rows

@@ -9,7 +9,7 @@ from launcher.cli.options import JobArgument, JsonOption, ProfileOption, RegionO
 from launcher.cli.terminal import show, show_json
 
 if TYPE_CHECKING:
-    from launcher.jobs.diagnosis import Diagnosis
+    from launcher.analysis.diagnosis import Diagnosis
 
 _MESSAGE_LINES = 6
 _TRACEBACK_LINES = 20
@@ -22,7 +22,7 @@ def why(
     """Explain why a job failed or stopped, and what to change."""
     from dataclasses import asdict
 
-    from launcher.jobs.diagnosis import diagnose
+    from launcher.analysis.diagnosis import diagnose
 
     found = diagnose(find(job, region, profile))
     if as_json:

@@ -1,1 +1,1 @@
-"""The Job that both back ends give, and what is read from its log."""
+"""A job, its run and its back end, alike for this machine and SageMaker."""

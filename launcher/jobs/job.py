@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Literal
 
+from launcher.contract.record import JobRecord
 from launcher.errors import LaunchError, ServiceError
 from launcher.jobs.artifacts import make_results_folder, unpack
 from launcher.jobs.logs import LogLine, LogQuery, select_lines
 from launcher.jobs.metrics import last_values
-from launcher.jobs.status import Backend, Status
-from launcher.runtime.record import JobRecord
+from launcher.jobs.status import BackendName, Status
 
 if TYPE_CHECKING:
-    from launcher.runtime.checkpoints.catalog import StoredCheckpoint
+    from launcher.contract.catalog import StoredCheckpoint
 
 Artifact = Literal["model", "output"]
 
@@ -25,7 +25,7 @@ Artifact = Literal["model", "output"]
 class Job(ABC):
     """A job that exists. The methods with an underscore are between this package and the back ends."""
 
-    _backend: ClassVar[Backend]
+    _backend: ClassVar[BackendName]
     _poll_seconds: float
 
     def __init__(self, name: str) -> None:

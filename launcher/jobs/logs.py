@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from launcher.contract.events import EVENT_MARK
+from launcher.contract.lines import rank_label, split_label
 from launcher.errors import UsageError
-from launcher.runtime.lines import EVENT_MARK, rank_label, split_label
 
 if TYPE_CHECKING:
     from launcher.jobs.job import Job

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from launcher.contract.lines import parse_metrics
 from launcher.jobs.logs import LogLine
-from launcher.runtime.lines import parse_metrics
 
 # `status` must stay quick on a log of any length.
 RECENT_LINES = 10_000

@@ -7,7 +7,7 @@ from typing import Literal
 
 from launcher.errors import Exit
 
-Backend = Literal["local", "sagemaker"]
+BackendName = Literal["local", "sagemaker"]
 TIME_LIMITS = {"MaxRuntimeExceeded": "resources.max_run", "MaxWaitTimeExceeded": "spot.max_wait"}
 _EXITS = {"Completed": Exit.DONE, "Failed": Exit.FAILED, "Stopped": Exit.STOPPED, "Deleting": Exit.STOPPED}
 
@@ -26,7 +26,7 @@ class Status:
     """Times are seconds since the epoch. What is not known is None."""
 
     name: str
-    backend: Backend
+    backend: BackendName
     status: str  # InProgress, Stopping, Completed, Failed or Stopped
     phase: str | None = None
     failure_reason: str | None = None

@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from launcher.contract.layout import BAKED_BUNDLE, BUNDLE_FILE
 from launcher.packaging.bundle import Bundle
 from launcher.packaging.contents import digest
 from launcher.packaging.docker import docker, docker_aloud, inspect_image
 from launcher.packaging.image import build, platform_option, tag_for
-from launcher.runtime.layout import BAKED_BUNDLE, BUNDLE_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -10,21 +10,21 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import launcher.runtime
+from launcher.contract.layout import BUNDLE_FILE
+from launcher.contract.record import Code
+from launcher.contract.storage import replacing
 from launcher.errors import SpecError, UsageError
 from launcher.home import home
 from launcher.packaging.contents import File, digest, walk
 from launcher.packaging.ignore import IgnoreRules, is_worth_shipping
 from launcher.packaging.requirements import gather_requirements
 from launcher.packaging.scripts import ScriptFacts, read_scripts
-from launcher.runtime.layout import BUNDLE_FILE
-from launcher.runtime.record import Code
-from launcher.runtime.storage import replacing
 from launcher.spec.model import JobSpec
 
 MAX_BYTES = 500_000_000
 MAX_FILES = 100_000
-_RUNTIME = os.path.dirname(launcher.runtime.__file__)
+# The folders of this package that a container needs.
+CONTAINER_PACKAGES = {name: Path(__file__).parents[1] / name for name in ("contract", "runtime")}
 # Zip files, and so wheels built from the source, cannot hold a date before 1980.
 _FIXED_TIME = 946_684_800
 
@@ -107,8 +107,9 @@ class _Contents:
                 raise SpecError([self._spec.problem("source", message)])
             del self.files[name]
         self.files["launcher/__init__.py"] = File.generated("launcher/__init__.py", "")
-        for file in walk(_RUNTIME, "launcher/runtime/", is_worth_shipping):
-            self.files[file.name] = file._replace(executable=False)
+        for name, folder in CONTAINER_PACKAGES.items():
+            for file in walk(str(folder), f"launcher/{name}/", is_worth_shipping):
+                self.files[file.name] = file._replace(executable=False)
 
 
 def pack(spec: JobSpec) -> Bundle:

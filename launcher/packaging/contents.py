@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.contract.storage import replacing
 from launcher.errors import UsageError
 from launcher.home import home
-from launcher.runtime.storage import replacing
 
 # A file this fresh could change again without its timestamp moving.
 _SETTLED_NANOSECONDS = 2_000_000_000

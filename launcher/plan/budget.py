@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from launcher.contract.layout import DEFAULT_GRACE_SECONDS
 from launcher.plan.choices import Choice
 from launcher.plan.findings import Findings
 from launcher.plan.model import Context, Cost
-from launcher.runtime.layout import DEFAULT_GRACE_SECONDS
 from launcher.spec.model import JobSpec
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.contract.record import CheckpointSettings, Code, JobRecord, Settings
+from launcher.contract.scaling import ResolvedScaling, ScalingError, resolve_scaling
 from launcher.errors import SpecError
 from launcher.plan.budget import run_limit
 from launcher.plan.checks import check_anywhere, check_cloud, check_scaling
@@ -15,8 +17,6 @@ from launcher.plan.instances import has_gpus
 from launcher.plan.limits import check_limits
 from launcher.plan.model import Context, Plan
 from launcher.plan.request import build_request, estimator_flags
-from launcher.runtime.record import CheckpointSettings, Code, JobRecord, Settings
-from launcher.runtime.scaling import Scaling, ScalingError, resolve_scaling
 from launcher.spec.model import JobSpec
 from launcher.spec.values import parse_interval
 
@@ -145,11 +145,11 @@ def _image(spec: JobSpec, context: Context, findings: Findings) -> str:
         return "unknown"
 
 
-def _scaling(settings: Settings, world_size: int | None) -> Scaling:
+def _scaling(settings: Settings, world_size: int | None) -> ResolvedScaling:
     """Where the world size is unknown, only what does not depend on it."""
     if world_size:
         return resolve_scaling(settings.scaling, world_size)
     global_batch, lr = settings.scaling.get("global_batch"), None
     with suppress(ScalingError):
         lr = resolve_scaling({**settings.scaling, "device_batch": None}, 1).lr
-    return Scaling(global_batch, settings.scaling.get("device_batch"), 1, lr)
+    return ResolvedScaling(global_batch, settings.scaling.get("device_batch"), 1, lr)

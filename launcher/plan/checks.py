@@ -5,25 +5,25 @@ from __future__ import annotations
 import math
 import re
 
+from launcher.contract.credentials import REPOSITORY_ARN
+from launcher.contract.layout import HIDDEN_CHANNELS
+from launcher.contract.record import Code
+from launcher.contract.scaling import ScalingError, resolve_scaling
 from launcher.plan.choices import Choice, Cluster, clusters, processes_per_host
 from launcher.plan.findings import Findings
 from launcher.plan.instances import find_instance, instance_types
 from launcher.plan.model import Context
 from launcher.plan.request import MAX_METRICS, aws_limits_the_wait
-from launcher.runtime.durations import format_duration
-from launcher.runtime.layout import HIDDEN_CHANNELS
-from launcher.runtime.record import Code
-from launcher.runtime.scaling import ScalingError, resolve_scaling
 from launcher.spec.explain import did_you_mean
 from launcher.spec.model import JobSpec
 from launcher.spec.substitute import CONTAINER_KEYS, is_for_container, placeholders
+from launcher.units import format_duration
 
 _LONGEST_RUN = 28 * 86400
 _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")
 
 _REPOSITORY = re.compile(r"(?=.{2,256}$)[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*")
-_CODEARTIFACT = re.compile(r"arn:[\w-]+:codeartifact:[\w-]+:\d{12}:repository/[^/]+/[^/]+|.*\$\{.*")
-
+_CODEARTIFACT = re.compile(REPOSITORY_ARN.pattern + r"|.*\$\{.*")
 # Replaced, these would drop launch's own channels, or leave the record, the budget or a setting out of step.
 _OWN_FIELDS = {
     "TrainingJobName": "name, or --idempotency-key",

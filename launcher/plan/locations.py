@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runtime.layout import BUNDLE_FILE, RECORD_FILE
+from launcher.contract.layout import BUNDLE_FILE, RECORD_FILE
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.contract.record import JobRecord
+from launcher.contract.scaling import ResolvedScaling
 from launcher.plan.locations import Locations
-from launcher.runtime.record import JobRecord
-from launcher.runtime.scaling import Scaling
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Plan:
     record_uri: str
     hosts: int
     processes_per_host: int | None  # None where the instance type, and so its GPU count, is unknown
-    scaling: Scaling
+    scaling: ResolvedScaling
     cost: Cost
     warnings: list[str]
 

@@ -6,13 +6,13 @@ import json
 import math
 from typing import Any
 
+from launcher.contract import layout
+from launcher.contract.lines import metric_name, metric_regex
+from launcher.contract.placeholders import map_texts, substitute
+from launcher.contract.record import JobRecord
 from launcher.plan.choices import Choice, processes_per_host
 from launcher.plan.instances import find_instance
 from launcher.plan.model import Context
-from launcher.runtime import layout
-from launcher.runtime.lines import metric_name, metric_regex
-from launcher.runtime.placeholders import map_texts, substitute
-from launcher.runtime.record import JobRecord
 from launcher.spec.model import Input, JobSpec
 
 MAX_METRICS = 40

@@ -1,6 +1,6 @@
 """What a training script imports: `from launcher import runtime`.
 
-The supervisor and the client import this package too, and neither may load torch, so the names load on first use.
+The supervisor imports this package too, and may not load torch, so the names load on first use.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.runtime.checkpoints.manifest import CheckpointError
+    from launcher.contract.manifest import CheckpointError
     from launcher.runtime.training.best import Best
     from launcher.runtime.training.finite import NonFiniteLoss
     from launcher.runtime.training.job import Job
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 __all__ = ["Best", "CheckpointError", "Job", "NonFiniteLoss", "Schedule", "Step", "cosine", "init", "step_decay"]
 
 _MODULES = {
-    "Best": "training.best",
-    "CheckpointError": "checkpoints.manifest",
-    "Job": "training.job",
-    "NonFiniteLoss": "training.finite",
-    "Schedule": "training.schedule",
-    "Step": "training.step",
-    "cosine": "training.schedule",
-    "init": "training.start",
-    "step_decay": "training.schedule",
+    "Best": "runtime.training.best",
+    "CheckpointError": "contract.manifest",
+    "Job": "runtime.training.job",
+    "NonFiniteLoss": "runtime.training.finite",
+    "Schedule": "runtime.training.schedule",
+    "Step": "runtime.training.step",
+    "cosine": "runtime.training.schedule",
+    "init": "runtime.training.start",
+    "step_decay": "runtime.training.schedule",
 }
 
 if not TYPE_CHECKING:
@@ -36,4 +36,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(import_module(f"launcher.{_MODULES[name]}"), name)

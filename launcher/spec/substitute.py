@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+from launcher.contract.placeholders import CHANNEL_PREFIX, CONTAINER_NAMES, names_in, substitute
 from launcher.errors import Problem, SpecError, UsageError
-from launcher.runtime.placeholders import CHANNEL_PREFIX, CONTAINER_NAMES, names_in, substitute
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import did_you_mean
 from launcher.spec.model import JobSpec

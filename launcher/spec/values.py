@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.runtime.durations import parse_duration
+from launcher.units import parse_duration
 
 _STEPS = re.compile(r"(\d+) ?steps?")
 

@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 import pytest
 
-from launcher.client.find import find_job
-from launcher.client.prepare import load
 from launcher.errors import NoSuchJob, UsageError
 from launcher.packaging.bundle import pack
+from launcher.workflows.find import find_job
+from launcher.workflows.prepare import load
 from tests.support.command import LAUNCH, launch, launch_json
 from tests.support.local_runs import launching, plain_project, printed, run
 
@@ -144,9 +144,9 @@ def test_a_job_with_no_metrics_gets_a_plain_answer(tmp_path):
 def test_watch_shows_progress_until_the_job_is_stopped(tmp_path):
     script = """
         import time
-        from launcher.runtime.lines import format_event
+        from launcher.contract.events import ProgressEvent, format_event
         facts = dict(samples_per_second=640, steps_per_second=10, data_wait=0.25, gpu=0.9)
-        print(format_event("progress", step=400, total=1000, **facts), "\\nready", flush=True)
+        print(format_event(ProgressEvent(step=400, total=1000, **facts)), "\\nready", flush=True)
         time.sleep(9999)
     """
     with launching("local", plain_project(tmp_path, script), "--engine", "process") as (_, job):

@@ -6,9 +6,9 @@ from importlib.metadata import version
 import pytest
 
 import launcher
-from launcher.client.prepare import load, validate
-from launcher.client.scaffold import from_script
 from launcher.errors import SpecError
+from launcher.workflows.prepare import load, validate
+from launcher.workflows.scaffold import from_script
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 
 SCRIPT = """\

@@ -15,7 +15,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 import imagenet
 from classification.crops import CentreCrop
 from classification.model import create
-from launcher.runtime.lines import parse_metrics
+from launcher.contract.lines import parse_metrics
 from launcher.runtime.training import start
 from tests.support.command import REPOSITORY, launch, launch_json
 from tests.support.image_trees import write_tree

@@ -5,8 +5,8 @@ import torch
 
 from classification.flags import build_parser, idle_flags, parse_flags
 from classification.schedule import build_schedule
-from launcher.runtime.arguments import render_arguments
-from launcher.runtime.scaling import resolve_scaling
+from launcher.contract.scaling import resolve_scaling
+from launcher.runtime.supervisor.arguments import render_arguments
 from launcher.spec.load import load_spec
 from tests.support.command import REPOSITORY, launch_json
 

@@ -7,7 +7,7 @@ import maskrcnn
 from detection.generated import write_shapes
 from detection.maskrcnn_config import load_config
 from detection.maskrcnn_model import Detector
-from launcher.runtime.lines import parse_metrics
+from launcher.contract.lines import parse_metrics
 from tests.support.coco import cached_resnet18, few_photos, run_here
 from tests.support.command import REPOSITORY, launch, launch_json
 

@@ -2,8 +2,8 @@ import pytest
 
 import ssd
 from detection.generated import write_shapes
+from launcher.contract.lines import parse_metrics
 from launcher.runtime.checkpoints.place import FOLDER_VARIABLE
-from launcher.runtime.lines import parse_metrics
 from tests.support.coco import cached_resnet18, few_photos, run_here
 from tests.support.command import REPOSITORY, launch_json
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.client.history import submitted as history
+from launcher.backends.sagemaker.history import submitted as history
+from launcher.contract.record import JobRecord
 from launcher.errors import UsageError
-from launcher.runtime.record import JobRecord
 from launcher.spec.load import respec
 from tests.support.cloud import submitted
 from tests.support.command import launch, launch_json

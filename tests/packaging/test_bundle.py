@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from launcher.client.prepare import load, prepare
 from launcher.errors import SpecError, UsageError
 from launcher.packaging import contents
 from launcher.packaging.bundle import pack
+from launcher.workflows.prepare import load, prepare
 from tests.support.command import REPOSITORY
 
 
@@ -74,7 +74,7 @@ def test_includes_and_wheels_ship_even_if_ignored(tmp_path):
     assert bundle.code.wheels == ["w/near-1-py3-none-any.whl", "far-1-py3-none-any.whl"]
     with tarfile.open(bundle.archive()) as archive:
         assert archive.extractfile(bundle.code.requirements_file).read() == b"numpy\n--pre\n"
-        assert {"lib/a.py", "train.py", *bundle.code.wheels, "launcher/runtime/layout.py"} <= set(archive.getnames())
+        assert {"lib/a.py", "train.py", *bundle.code.wheels, "launcher/contract/layout.py"} <= set(archive.getnames())
         assert "lib/.env" not in archive.getnames()
 
 

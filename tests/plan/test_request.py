@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.contract.lines import format_metrics
+from launcher.contract.record import Code, JobRecord, RecordError
+from launcher.contract.scaling import ResolvedScaling
 from launcher.errors import SpecError
 from launcher.plan.build import make_plan
 from launcher.plan.choices import choices
 from launcher.plan.locations import Locations
 from launcher.plan.model import Context
 from launcher.plan.names import base_name, job_name, without_suffix
-from launcher.runtime.lines import format_metrics
-from launcher.runtime.record import Code, JobRecord, RecordError
-from launcher.runtime.scaling import Scaling
 from launcher.spec.load import load_spec
 from tests.support.command import write_project
 
@@ -100,9 +100,9 @@ def test_each_metric_definition_finds_its_own_value_in_job_logs_line(plan_of):
 @pytest.mark.parametrize(
     ("scaling", "expected"),
     [
-        ("{device_batch: 112, base_lr: 0.1, base_batch: 512, rule: linear}", Scaling(1792, 112, 1, 0.35)),
-        ("{global_batch: 64, base_lr: 0.1, base_batch: 16, rule: sqrt}", Scaling(64, 4, 1, 0.2)),
-        ("{global_batch: 100, device_batch: 2, base_lr: 0.1}", Scaling(100, 2, 4, 0.1)),
+        ("{device_batch: 112, base_lr: 0.1, base_batch: 512, rule: linear}", ResolvedScaling(1792, 112, 1, 0.35)),
+        ("{global_batch: 64, base_lr: 0.1, base_batch: 16, rule: sqrt}", ResolvedScaling(64, 4, 1, 0.2)),
+        ("{global_batch: 100, device_batch: 2, base_lr: 0.1}", ResolvedScaling(100, 2, 4, 0.1)),
     ],
 )
 def test_batch_and_learning_rate_on_sixteen_gpus(plan_of, scaling, expected):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from launcher.client.prepare import load, prepare
 from launcher.errors import SpecError
+from launcher.workflows.prepare import load, prepare
 from tests.support.command import write_project
 
 WHEEL = "mine-1-py3-none-any.whl"

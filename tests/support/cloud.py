@@ -1,8 +1,8 @@
 """Submits small projects to the stand-in from inside the test's own process, which is far cheaper than the command."""
 
 from launcher.aws.account import Account
-from launcher.client.prepare import load
-from launcher.client.submit import submit
+from launcher.backends.sagemaker.submit import submit
+from launcher.workflows.prepare import load
 from tests.support.command import write_project
 
 PLAIN = "entrypoint: train.py\ndistribution: none\n"

@@ -8,12 +8,12 @@ import sys
 import tarfile
 import textwrap
 import time
-from pathlib import Path
 
-from launcher.runtime import layout, lines
-from launcher.runtime.record import Code, JobRecord, Settings
+from launcher.contract import layout
+from launcher.contract.record import Code, JobRecord, Settings
+from launcher.packaging.bundle import CONTAINER_PACKAGES
+from tests.support.events import events_in
 
-RUNTIME = Path(layout.__file__).parent
 CHANNEL = {"TrainingInputMode": "File", "S3DistributionType": "FullyReplicated", "RecordWrapperType": "None"}
 
 
@@ -48,7 +48,7 @@ class Host:
         return self.layout.failure.read_text(encoding="utf-8")[:1024]
 
     def events(self, name):
-        return [event for event in map(lines.parse_event, self.output.splitlines()) if event and event["event"] == name]
+        return events_in(self.output, name)
 
     def wait_for(self, text, count=1):
         wait_until(lambda: self.process.poll() is not None or self.output.count(text) >= count)
@@ -151,6 +151,7 @@ def _pack(folder, files):
     bundle = folder / layout.BUNDLE_FILE
     with tarfile.open(bundle, "w:gz", compresslevel=1) as archive:
         archive.add(source, ".")
-        for path in RUNTIME.rglob("*.py"):
-            archive.add(path, f"launcher/runtime/{path.relative_to(RUNTIME)}")
+        for name, package in CONTAINER_PACKAGES.items():
+            for path in package.rglob("*.py"):
+                archive.add(path, f"launcher/{name}/{path.relative_to(package)}")
     return bundle

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from launcher.client.local import run_local
-from launcher.client.prepare import load
-from launcher.local.job import LocalJob, local_names
+from launcher.backends.local.job import LocalJob, local_names
+from launcher.backends.local.runner import run_local
+from launcher.workflows.prepare import load
 from tests.support.command import LAUNCH, write_project
 from tests.support.docker import small_image
 

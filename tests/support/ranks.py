@@ -10,9 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-from launcher.runtime.layout import Layout
-from launcher.runtime.lines import parse_event, parse_metrics
-from launcher.runtime.record import CheckpointSettings, Code, JobRecord, Settings
+from launcher.contract.layout import Layout
+from launcher.contract.lines import parse_metrics
+from launcher.contract.record import CheckpointSettings, Code, JobRecord, Settings
+from tests.support.events import events_in
 
 TRAINER = Path(__file__).with_name("trainer.py")
 PATIENCE = 240
@@ -80,7 +81,7 @@ class Attempt:
         return any(process.is_alive() for process in self.processes)
 
     def events(self, name):
-        return [event for event in map(parse_event, self.log_of(0).splitlines()) if event and event["event"] == name]
+        return events_in(self.log_of(0), name)
 
     def steps_of(self, name):
         return [event["step"] for event in self.events(name)]

@@ -7,10 +7,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runtime.checkpoints.manifest import CheckpointError
-from launcher.runtime.layout import DEFAULT_ROOT, Layout
-from launcher.runtime.record import CheckpointSettings, JobRecord
-from launcher.runtime.storage import FolderStore, Store, open_store, s3_client
+from launcher.contract.layout import DEFAULT_ROOT, Layout
+from launcher.contract.manifest import CheckpointError
+from launcher.contract.record import CheckpointSettings, JobRecord
+from launcher.contract.storage import FolderStore, Store, open_store, s3_client
 
 FOLDER_VARIABLE = "LAUNCH_CHECKPOINT_DIR"
 

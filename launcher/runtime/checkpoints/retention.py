@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-# What SageMaker's sync agent puts beside a file.
-_UPLOADING = ".sagemaker-uploading"
-_UPLOADED = ".sagemaker-uploaded"
+from launcher.contract.markers import MARKERS, UPLOADED, UPLOADING
 
 
 @dataclass(frozen=True)
@@ -20,11 +18,11 @@ class Markers:
 
     @classmethod
     def read(cls, folders: dict[str, dict[str, int]], written: dict[str, list[str]]) -> Markers:
-        uploading = {name for name, files in folders.items() if any(file.endswith(_UPLOADING) for file in files)}
+        uploading = {name for name, files in folders.items() if any(file.endswith(UPLOADING) for file in files)}
         waiting = {
-            name for name, files in written.items() if any(f + _UPLOADED not in folders.get(name, ()) for f in files)
+            name for name, files in written.items() if any(f + UPLOADED not in folders.get(name, ()) for f in files)
         }
-        seen = any(file.endswith((_UPLOADING, _UPLOADED)) for files in folders.values() for file in files)
+        seen = any(file.endswith(MARKERS) for files in folders.values() for file in files)
         return cls(uploading, waiting, seen)
 
 

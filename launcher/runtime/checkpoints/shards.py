@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, empty
 from torch.futures import Future
 
-from launcher.runtime.checkpoints.manifest import shard_file
+from launcher.contract.manifest import shard_file
 from launcher.runtime.checkpoints.tensorfile import DTYPES, TensorFile
 from launcher.runtime.checkpoints.tree import Node
 

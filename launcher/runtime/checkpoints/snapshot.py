@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from launcher.contract.manifest import STATE_FILE, TENSOR_FILE, shard_file
 from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.manifest import STATE_FILE, TENSOR_FILE, shard_file
 from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES, serialized
 
 

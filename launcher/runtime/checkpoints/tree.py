@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.runtime.checkpoints.manifest import CheckpointError
+from launcher.contract.manifest import CheckpointError
 from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES
 
 Node = dict[str, Any]

@@ -9,14 +9,16 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
-from launcher.runtime.layout import STOPPED_EXIT_CODE
-from launcher.runtime.lines import rank_label
+from launcher.contract.causes import root_cause
+from launcher.contract.events import Failure
+from launcher.contract.layout import STOPPED_EXIT_CODE
+from launcher.contract.lines import rank_label
 from launcher.runtime.supervisor import postmortem, processes
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.evidence import Evidence
-from launcher.runtime.supervisor.failures import Failure, FailureFile, root_cause
+from launcher.runtime.supervisor.failures import FailureFile, for_publication
 from launcher.runtime.supervisor.host import Host
-from launcher.runtime.supervisor.peers import Message, Peers
+from launcher.runtime.supervisor.links import HostLinks, Message
 from launcher.runtime.supervisor.ranks import Rank, Starter
 from launcher.runtime.supervisor.stalls import Watchdog
 
@@ -29,7 +31,7 @@ _PEER_ANSWER_SECONDS = 30.0
 
 class Attempt:
     def __init__(
-        self, host: Host, peers: Peers, console: Console, evidence: Evidence, guardian: processes.Guardian
+        self, host: Host, peers: HostLinks, console: Console, evidence: Evidence, guardian: processes.Guardian
     ) -> None:
         self._host = host
         self._peers = peers
@@ -74,8 +76,8 @@ class Attempt:
 
     def fail(self, failure: Failure) -> None:
         """Records a failure on this host, and tells the others if it could be the root cause."""
-        failure = failure.for_publication(self._console.mask)
-        self._console.event("failure", **asdict(failure))
+        failure = for_publication(failure, self._console.mask)
+        self._console.event(failure)
         own = [each for each in self.failures if each.host == self._host.name]
         if root_cause([*own, failure]) is failure:
             self._peers.tell("failure", failure=asdict(failure))
@@ -108,7 +110,7 @@ class Attempt:
         elif not self.stopped_at:
             message = f"{name} went away without a word: it was killed, crashed, or lost its network"
             failure = Failure(name, message, knock_on=True, kind="network")
-            self._console.event("failure", **asdict(failure))
+            self._console.event(failure)
             self._learn(failure)
             self._end_ranks(after=0, within=_WIND_DOWN_SECONDS)
 
@@ -175,7 +177,7 @@ class Attempt:
         if any(failure.kind == "stall" for failure in self.failures):
             return
         if stall.host == self._host.name or stall.rank is None:
-            self._console.event("failure", **asdict(stall))
+            self._console.event(stall)
         self._learn(stall)
         # Ranks that are stuck cannot act on SIGTERM.
         self._end_ranks(after=0, within=0)

@@ -10,10 +10,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 from urllib.parse import quote, unquote
 
-from launcher.runtime.lines import SUPERVISOR_LABEL, format_event
+from launcher.contract.events import Event, format_event
+from launcher.contract.lines import SUPERVISOR_LABEL
 
 MASK = "***"
 # Masking anything shorter would garble ordinary numbers and words, and give the value away by doing so.
@@ -58,8 +58,8 @@ class Console:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
-    def event(self, event: str, **facts: Any) -> None:
-        self.write(SUPERVISOR_LABEL, [format_event(event, **facts)])
+    def event(self, event: Event) -> None:
+        self.write(SUPERVISOR_LABEL, [format_event(event)])
 
     def write(self, label: str, masked_lines: Iterable[str]) -> None:
         # When the reader has gone the ranks must still be stopped in good order.

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher.runtime.supervisor.failures import Failure
+from launcher.contract.events import Failure
+from launcher.contract.markers import MARKERS
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.ranks import Rank
 
@@ -96,7 +97,7 @@ def _files_in(folder: Path) -> set[tuple[str, int]]:
     """Paths with their modification times, without the markers of SageMaker's uploader."""
     found = set()
     for parent, _, names in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in names if ".sagemaker-upload" not in name):
+        for path in (os.path.join(parent, name) for name in names if not name.endswith(MARKERS)):
             with contextlib.suppress(OSError):
                 found.add((path, os.lstat(path).st_mtime_ns))
     return found

@@ -1,13 +1,13 @@
-"""A failure as hosts exchange and record it, and the choice of the one that caused the rest."""
+"""A failure as a host words it, and the file from which SageMaker takes the reason."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-from launcher.runtime.layout import Layout
+from launcher.contract.events import Failure
+from launcher.contract.layout import Layout
 
 _TRACEBACK_CHARACTERS = 8192
 _MESSAGE_CHARACTERS = 2000
@@ -15,43 +15,22 @@ _MESSAGE_CHARACTERS = 2000
 _HEADLINE_MESSAGE_CHARACTERS = 500
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Its fields are those of the `failure` event."""
+def for_publication(failure: Failure, mask: Callable[[str], str]) -> Failure:
+    """Masked before it is cut, or half a secret could remain."""
+    return replace(
+        failure,
+        message=_shorten(mask(failure.message), _MESSAGE_CHARACTERS),
+        traceback=mask(failure.traceback)[-_TRACEBACK_CHARACTERS:],
+        advice=mask(failure.advice),
+    )
 
-    host: str
-    message: str
-    time: float = field(default_factory=time.time)
-    rank: int | None = None
-    type: str | None = None
-    file: str | None = None
-    line: int | None = None
-    traceback: str = ""
-    signal: str | None = None
-    exit_code: int | None = None
-    knock_on: bool = False
-    kind: str | None = None
-    advice: str = ""
 
-    def for_publication(self, mask: Callable[[str], str]) -> Failure:
-        """Masked before it is cut, or half a secret could remain."""
-        return replace(
-            self,
-            message=_shorten(mask(self.message), _MESSAGE_CHARACTERS),
-            traceback=mask(self.traceback)[-_TRACEBACK_CHARACTERS:],
-            advice=mask(self.advice),
-        )
-
-    @property
-    def headline(self) -> str:
-        message = _shorten(" ".join(self.message.split()), _HEADLINE_MESSAGE_CHARACTERS)
-        place = f"{self.file}:{self.line}, " if self.file else ""
-        who = self.host if self.rank is None else f"rank {self.rank} on {self.host}"
-        return f"{': '.join(filter(None, (self.type, message)))} ({place}{who})"
-
-    @property
-    def summary(self) -> str:
-        return f"{self.headline}\n{self.advice}".strip()
+def summary(failure: Failure) -> str:
+    """One line with what, where and who, and then the advice."""
+    message = _shorten(" ".join(failure.message.split()), _HEADLINE_MESSAGE_CHARACTERS)
+    place = f"{failure.file}:{failure.line}, " if failure.file else ""
+    who = failure.host if failure.rank is None else f"rank {failure.rank} on {failure.host}"
+    return f"{': '.join(filter(None, (failure.type, message)))} ({place}{who})\n{failure.advice}".strip()
 
 
 class SetupError(Exception):
@@ -64,11 +43,6 @@ class SetupError(Exception):
 
     def failure(self, host: str) -> Failure:
         return Failure(host, str(self), kind=self.kind, traceback=self.detail)
-
-
-def root_cause(failures: Iterable[Failure]) -> Failure:
-    """The earliest real error. Failing that, the loss of a host says more than the errors that it caused."""
-    return min(failures, key=lambda each: (each.knock_on, each.knock_on and each.rank is not None, each.time))
 
 
 class FailureFile:
@@ -90,7 +64,7 @@ class FailureFile:
         # The log has the same facts, so a disk that still refuses loses nothing.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            text = f"{failure.summary}\n\n{failure.traceback}".strip() + "\n"
+            text = f"{summary(failure)}\n\n{failure.traceback}".strip() + "\n"
             self._path.write_text(text, encoding="utf-8", errors="replace")
 
 

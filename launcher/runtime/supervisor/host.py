@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from launcher.runtime import layout as contract
-from launcher.runtime.layout import Layout
-from launcher.runtime.record import JobRecord, RecordError, Settings
+from launcher.contract import layout as contract
+from launcher.contract.layout import Layout
+from launcher.contract.record import JobRecord, RecordError, Settings
 from launcher.runtime.supervisor.failures import SetupError
 
 _TORCH_PORT = 7777

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from launcher.runtime import placeholders
-from launcher.runtime.arguments import render_arguments
-from launcher.runtime.scaling import ScalingError, resolve_scaling
+from launcher.contract import placeholders
+from launcher.contract.scaling import ScalingError, resolve_scaling
+from launcher.runtime.supervisor.arguments import render_arguments
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host

@@ -7,18 +7,20 @@ import socket
 import tempfile
 import time
 import traceback
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from launcher.runtime.layout import SIGNAL_VARIABLE, STOPPED_EXIT_CODE, Layout
+from launcher.contract.causes import root_cause
+from launcher.contract.events import AttemptEvent, Failure, ParkedEvent
+from launcher.contract.layout import SIGNAL_VARIABLE, STOPPED_EXIT_CODE, Layout
 from launcher.runtime.supervisor.attempt import Attempt
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.credentials import read_secrets
 from launcher.runtime.supervisor.evidence import Evidence
-from launcher.runtime.supervisor.failures import Failure, FailureFile, SetupError, root_cause
+from launcher.runtime.supervisor.failures import FailureFile, SetupError, for_publication, summary
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import script_inputs
-from launcher.runtime.supervisor.peers import Peers
+from launcher.runtime.supervisor.links import HostLinks
 from launcher.runtime.supervisor.processes import Guardian
 from launcher.runtime.supervisor.requirements import provide_requirements
 
@@ -68,15 +70,15 @@ def supervise() -> int:
     except Exception as error:
         message = f"the supervisor itself failed: {error}"
         failure = Failure(name, message, type=type(error).__name__, traceback=traceback.format_exc())
-    failure = failure.for_publication(console.mask)
-    console.event("failure", **asdict(failure))
+    failure = for_publication(failure, console.mask)
+    console.event(failure)
     FailureFile(layout).write(failure)
     return _fail(failure, console)
 
 
 def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     layout, hosts = host.layout, len(host.names)
-    console.event("attempt", host=host.name, hosts=hosts, world_size=host.world_size, host_rank=host.index)
+    console.event(AttemptEvent(host.name, hosts, host.world_size, host.index))
     for folder in (layout.model, layout.output_data, layout.output / "intermediate", layout.checkpoints):
         folder.mkdir(parents=True, exist_ok=True)
     # A local cluster that kills a whole host deletes its tree. A container's /opt/ml may be a mount that has no pipes.
@@ -86,7 +88,7 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     failure_file = FailureFile(layout)
     try:
         failure_file.reserve()
-        peers = Peers(host)
+        peers = HostLinks(host)
         attempt = Attempt(host, peers, console, evidence, guardian)
         try:
             with stop:
@@ -155,7 +157,7 @@ def _conclude(host: Host, attempt: Attempt, evidence: Evidence, stop: _StopSigna
 def _park(host: Host, attempt: Attempt, stop: _StopSignals, console: Console) -> None:
     """A container cannot tell a stop from a reclaim, and any exit code would end a reclaimed job for good."""
     console.say("all ranks have left; waiting for the platform to end or restart this spot job")
-    console.event("parked")
+    console.event(ParkedEvent())
     since = attempt.stopped_at or time.monotonic()
     patience = host.grace_seconds + min(_PLATFORM_DELAY_SECONDS, host.grace_seconds)
     while time.monotonic() < max(since, stop.received_at or 0) + patience:
@@ -165,5 +167,5 @@ def _park(host: Host, attempt: Attempt, stop: _StopSignals, console: Console) ->
 def _fail(cause: Failure, console: Console) -> int:
     if cause.rank is None:
         console.say("\n".join(cause.traceback.splitlines()[-20:]))
-    console.say(f"failed: {cause.summary}")
+    console.say(f"failed: {summary(cause)}")
     return _FAILED_EXIT_CODE

@@ -11,18 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.contract.causes import lost_a_peer
+from launcher.contract.events import Failure
 from launcher.runtime.supervisor import stacks
-from launcher.runtime.supervisor.failures import Failure
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.ranks import Rank
 
-# Both must match: a download that loses its connection is the script's own error.
-_COLLECTIVE_LAYER = re.compile(r"gloo|nccl|c10d|TCPStore|Dist(Network|Backend|Store)Error", re.IGNORECASE)
-_LOST_PEER = re.compile(
-    r"(closed|reset) by (remote )?peer|Connection (was likely )?(closed|reset|refused)|Broken pipe|Read error|"
-    r"remote process exited|ncclRemoteError|communicator was aborted|Timed out|operation timeout|Failed to recv",
-    re.IGNORECASE,
-)
 # How torch passes on an error of a loader worker: as the text of another, raised where the batch is awaited.
 _RELAYED = re.compile(
     r"Caught (\w+) in [^\n]*\nOriginal (Traceback .*\n)(?:\w+\.|<locals>\.)*\1(?:: |\n)(.*)", re.DOTALL
@@ -146,10 +140,6 @@ def _from_exit(rank: Rank, host: Host) -> Failure:
         advice="" if ended_by_us else _SIGNAL_CAUSES.get(name or "", ""),
     )
     return failure if name else _with_disk_advice(failure, failure.message, None, host)
-
-
-def lost_a_peer(text: str) -> bool:
-    return bool(_COLLECTIVE_LAYER.search(text) and _LOST_PEER.search(text))
 
 
 def _last_output(rank: Rank) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.runtime.lines import rank_label
+from launcher.contract.lines import rank_label
 from launcher.runtime.supervisor import probe, processes
 from launcher.runtime.supervisor.console import Console, Stream
 from launcher.runtime.supervisor.failures import SetupError

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.runtime.supervisor.console import Console
-from launcher.runtime.supervisor.credentials import codeartifact_index
+from launcher.runtime.supervisor.credentials import index_url
 from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import prepend_path
@@ -45,7 +45,7 @@ def _install(host: Host, environment: dict[str, str], console: Console) -> None:
         options += _unprivileged_options(host.layout.root / "packages", environment)
     index = {}
     if host.settings.codeartifact:
-        index["PIP_INDEX_URL"] = codeartifact_index(host.settings.codeartifact)
+        index["PIP_INDEX_URL"] = index_url(host.settings.codeartifact)
         console.hide(index["PIP_INDEX_URL"])
     _pip(host, [*options, "--", *code.requirements, *_wheel_paths(host)], {**environment, **index})
 

@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
-from launcher.runtime.layout import STOPPED_EXIT_CODE
+from launcher.contract.layout import STOPPED_EXIT_CODE
 from launcher.runtime.supervisor import probe
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from launcher.runtime.lines import rank_label
+from launcher.contract.events import Failure
+from launcher.contract.lines import rank_label
 from launcher.runtime.supervisor import probe, processes, stacks
 from launcher.runtime.supervisor.console import Console
-from launcher.runtime.supervisor.failures import Failure
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.ranks import Rank
 

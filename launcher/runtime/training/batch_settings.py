@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from launcher.runtime.scaling import RULES, ScalingError
+from launcher.contract.scaling import RULES, ScalingError
 
 _BATCH_KEYS = ("global_batch", "device_batch")
 _LR_KEYS = ("base_lr", "base_batch", "rule")

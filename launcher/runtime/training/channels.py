@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from launcher.runtime.layout import HIDDEN_CHANNELS
+from launcher.contract.layout import HIDDEN_CHANNELS
 
 _PREFIX = "SM_CHANNEL_"
 

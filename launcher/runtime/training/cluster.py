@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.runtime.layout import SHARED_MACHINE_PORT_VARIABLE
+from launcher.contract.layout import SHARED_MACHINE_PORT_VARIABLE
 
 _DEFAULT_PORT = 29500
 _LOOPBACK = "127.0.0.1"

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from launcher.runtime.lines import format_event
+from launcher.contract.events import DrillEvent, format_event
 from launcher.runtime.training.report import say
 
 
@@ -28,6 +28,6 @@ class Drill:
 
 
 def _hold(step: int, until: Callable[[], bool]) -> None:
-    say(format_event("drill", step=step))
+    say(format_event(DrillEvent(step)))
     while not until():
         time.sleep(0.01)

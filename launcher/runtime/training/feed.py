@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.runtime.scaling import Scaling, ScalingError
+from launcher.contract.scaling import ResolvedScaling, ScalingError
 from launcher.runtime.training.batches import Request
 from launcher.runtime.training.order import Order, PlannedStep, number_keys, shuffled
 from launcher.runtime.training.peers import Peers
@@ -38,7 +38,7 @@ class Share:
         return cls(peers.neighbours.index(peers.rank), len(peers.neighbours), peers.host, list(by_host.values()))
 
 
-def plan_order(share: Share, scaling: Scaling, given: Mapping[str, Any], *, drop_last: bool) -> Order:
+def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any], *, drop_last: bool) -> Order:
     """`given` holds the keys of `scaling` that were set. Hosts with less data than others repeat some of theirs."""
     assert scaling.global_batch and scaling.device_batch
     if not all(share.sizes):

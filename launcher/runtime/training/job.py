@@ -15,11 +15,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.contract.layout import Layout
+from launcher.contract.lines import format_metrics
+from launcher.contract.record import JobRecord
+from launcher.contract.scaling import resolve_scaling
 from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
-from launcher.runtime.layout import Layout
-from launcher.runtime.lines import format_metrics
-from launcher.runtime.record import JobRecord
-from launcher.runtime.scaling import resolve_scaling
 from launcher.runtime.training import channels, models, weights
 from launcher.runtime.training.batches import Collate, Request, loading, size_of
 from launcher.runtime.training.best import Best

@@ -10,8 +10,9 @@ import time
 from dataclasses import dataclass
 from threading import Event
 
-from launcher.runtime.checkpoints.catalog import Found, list_folders
-from launcher.runtime.checkpoints.manifest import MANIFEST_FILE, CheckpointError, Manifest
+from launcher.contract.catalog import Found, list_folders
+from launcher.contract.events import StoredEvent
+from launcher.contract.manifest import MANIFEST_FILE, CheckpointError, Manifest
 from launcher.runtime.checkpoints.place import Place
 from launcher.runtime.checkpoints.retention import Markers, Retention
 from launcher.runtime.training.peers import Peers
@@ -117,7 +118,7 @@ class Keeper:
     def _commit(self, written: _Written) -> None:
         manifest, place = written.manifest, self._place
         self.retention.add(written.name, manifest.step, milestone=manifest.milestone, stored=not place.mirrored)
-        self._report.event("stored", step=manifest.step)
+        self._report.event(StoredEvent(manifest.step))
         if place.remote:
             shutil.rmtree(place.files / written.name, ignore_errors=True)
         uploading = {name for each in self._read_markers() for name in each.uploading} if place.mirrored else set()

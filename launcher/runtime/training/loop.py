@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.runtime.layout import STOPPED_EXIT_CODE
+from launcher.contract.events import LoopEvent
+from launcher.contract.layout import STOPPED_EXIT_CODE
 from launcher.runtime.training.batches import Collate, loading
 from launcher.runtime.training.drill import Drill
 from launcher.runtime.training.feed import Feed
@@ -81,8 +82,7 @@ class Loop:
         start, order = self._cursor, self.feed.order
         total, end = self._length()
         self.step = start.step
-        facts = {"global_batch": self._global_batch, "world_size": self.peers.size, "resumed": start.step > 0}
-        self._report.event("loop", step=start.step, total=total, **facts)
+        self._report.event(LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0))
         progress = Progress(self._report, start.step, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.contract.storage import replacing
 from launcher.runtime.checkpoints.snapshot import is_sharded
-from launcher.runtime.storage import replacing
 
 
 def replicate(

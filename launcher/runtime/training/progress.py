@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from launcher.contract.events import ProgressEvent
 from launcher.runtime.training.report import Report
 
 _INTERVAL_SECONDS = 10
@@ -42,8 +43,7 @@ class Progress:
     def tell(self) -> None:
         if self._steps:
             seconds = time.perf_counter() - self._since
-            self._report.event(
-                "progress",
+            event = ProgressEvent(
                 step=self._step,
                 total=self._total,
                 samples_per_second=round(self._samples / seconds, 3),
@@ -51,6 +51,7 @@ class Progress:
                 data_wait=round(self._waited / seconds, 3),
                 gpu=_gpu_use(),
             )
+            self._report.event(event)
             self._restart()
 
 

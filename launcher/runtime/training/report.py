@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
-from launcher.runtime.layout import SIGNAL_VARIABLE
-from launcher.runtime.lines import format_event
+from launcher.contract.events import Event, format_event
+from launcher.contract.layout import SIGNAL_VARIABLE
 
 
 def say(line: str) -> None:
@@ -27,8 +26,8 @@ class Report:
         if self._speaks:
             say(line)
 
-    def event(self, name: str, **facts: Any) -> None:
-        self.say(format_event(name, **facts))
+    def event(self, event: Event) -> None:
+        self.say(format_event(event))
 
 
 def tell_supervisor(what: str) -> None:

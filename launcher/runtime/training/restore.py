@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from launcher.contract.catalog import Found, survey
+from launcher.contract.manifest import STATE_FILE, TENSOR_FILE, CheckpointError, Damaged, FileFacts
 from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.catalog import Found, survey
-from launcher.runtime.checkpoints.manifest import STATE_FILE, TENSOR_FILE, CheckpointError, Damaged, FileFacts
 from launcher.runtime.checkpoints.place import Place
 from launcher.runtime.checkpoints.tensorfile import TensorFile
 from launcher.runtime.training.peers import Peers

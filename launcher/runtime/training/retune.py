@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from launcher.runtime.checkpoints.manifest import CheckpointError
+from launcher.contract.manifest import CheckpointError
 
 _BASE_RATES = ("base_lrs", "base_values")  # in the state of torch's schedulers, and of timm's
 

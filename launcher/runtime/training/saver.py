@@ -12,9 +12,10 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
-from launcher.runtime.checkpoints.manifest import CheckpointError, FileFacts, Manifest, folder_name
+from launcher.contract.events import CheckpointEvent
+from launcher.contract.manifest import CheckpointError, FileFacts, Manifest, folder_name
+from launcher.contract.storage import replacing
 from launcher.runtime.checkpoints.snapshot import Snapshot
-from launcher.runtime.storage import replacing
 from launcher.runtime.training.drill import Drill
 from launcher.runtime.training.finite import check_weights
 from launcher.runtime.training.keeper import Keeper
@@ -62,7 +63,7 @@ class Saver:
         else:
             tell_supervisor("saved")
         self._last_save = time.monotonic()
-        Report(self._peers.rank).event("checkpoint", step=step, pause=round(self._last_save - start, 4))
+        Report(self._peers.rank).event(CheckpointEvent(step, round(self._last_save - start, 4)))
         if self._writes:
             self._thread = Thread(target=self._in_background, args=(step, milestone), name="checkpoint", daemon=True)
             self._thread.start()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from launcher.runtime.layout import Layout
-from launcher.runtime.record import JobRecord
+from launcher.contract.layout import Layout
+from launcher.contract.record import JobRecord
 from launcher.runtime.training.batch_settings import merge_scaling
 from launcher.runtime.training.cluster import Seat, find_seat
 from launcher.runtime.training.job import Job

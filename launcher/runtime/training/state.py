@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from launcher.contract.manifest import CheckpointError
 from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.manifest import CheckpointError
 from launcher.runtime.checkpoints.snapshot import is_sharded
 from launcher.runtime.training.models import differences, unwrap
 from launcher.runtime.training.restore import Restored

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from launcher.contract.storage import open_store
 from launcher.runtime.checkpoints.snapshot import is_sharded
 from launcher.runtime.checkpoints.tensorfile import TensorFile
-from launcher.runtime.storage import open_store
 from launcher.runtime.training.models import differences, misfits, unwrap
 from launcher.runtime.training.peers import Peers
 

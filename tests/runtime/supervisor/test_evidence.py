@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.runtime.record import CheckpointSettings
+from launcher.contract.record import CheckpointSettings
 from tests.support.hosts import Cluster
 
 DIRECT = CheckpointSettings(uri="file:///unused/", sync="direct")

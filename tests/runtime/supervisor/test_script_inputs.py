@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from launcher.runtime.layout import HIDDEN_CHANNELS
+from launcher.contract.layout import HIDDEN_CHANNELS
 from launcher.runtime.supervisor.invocation import cuda_setup
 from tests.support.hosts import Cluster
 

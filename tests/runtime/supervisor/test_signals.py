@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from launcher.runtime.layout import GRACE_VARIABLE, STOPPED_EXIT_CODE
+from launcher.contract.layout import GRACE_VARIABLE, STOPPED_EXIT_CODE
 from tests.support.hosts import Cluster, wait_until
 
 SAVER = """

@@ -1,0 +1,1 @@
+"""What is read from a job's log and record: causes, curves and comparisons."""

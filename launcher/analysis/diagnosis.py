@@ -1,0 +1,96 @@
+"""Why a job ended as it did: the first real failure, its kind, and what to change."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.analysis import kinds
+from launcher.analysis.advice import advice_for
+from launcher.analysis.evidence import failures_in, last_attempt
+from launcher.contract.causes import root_cause
+from launcher.contract.events import Failure
+from launcher.errors import ServiceError
+from launcher.jobs.job import Job
+from launcher.jobs.status import TIME_LIMITS, Status
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    status: str
+    kind: str
+    message: str
+    advice: str
+    rank: int | None = None
+    host: str | None = None
+    file: str | None = None
+    line: int | None = None
+    traceback: str = ""
+    also_failed: list[str] = field(default_factory=list)  # who else had an error of their own
+    knock_on: list[str] = field(default_factory=list)  # who only lost a peer, or was ended after the failure
+
+
+def diagnose(job: Job) -> Diagnosis:
+    status = job._describe()
+    spec: dict[str, Any] = {}
+    failures: list[Failure] = []
+    # Someone who may see only the job still gets what its failure reason says.
+    with suppress(ServiceError):
+        spec = record.spec if (record := job._record()) else {}
+    if status.status != "Failed":
+        kind, message = _without_failure(status, spec)
+        return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, status, spec))
+    with suppress(ServiceError):
+        failures = failures_in(last_attempt(job._log_backwards()))
+
+    reason = status.failure_reason or "the job failed, and no reason was recorded."
+    platform_kind = kinds.of_platform(reason)
+    cause = root_cause(failures) if failures else None
+    if cause is None or (platform_kind and (cause.knock_on or kinds.of_failure(cause) == "unknown")):
+        kind = platform_kind or kinds.of_text(reason) or "unknown"
+        return Diagnosis(job.name, status.status, kind, reason, advice_for(kind, reason, status, spec))
+
+    kind = kinds.of_failure(cause)
+    message = ": ".join(filter(None, (cause.type, cause.message)))
+    others = {_who(each): each.knock_on for each in failures if _who(each) != _who(cause)}
+    return Diagnosis(
+        job.name,
+        status.status,
+        kind,
+        message,
+        cause.advice or advice_for(kind, message, status, spec),
+        rank=cause.rank,
+        host=cause.host,
+        file=cause.file,
+        line=cause.line,
+        traceback=cause.traceback,
+        also_failed=[who for who, knock_on in others.items() if not knock_on],
+        knock_on=[who for who, knock_on in others.items() if knock_on],
+    )
+
+
+def _who(failure: Failure) -> str:
+    return failure.host if failure.rank is None else f"rank {failure.rank}"
+
+
+def _without_failure(status: Status, spec: dict[str, Any]) -> tuple[str, str]:
+    if status.status == "Completed":
+        return "none", "The job completed."
+    trained = any(phase.name == "Training" for phase in status.phases) or bool(status.training_seconds)
+    waited = next((phase.message for phase in reversed(status.phases) if "capacity" in phase.message.lower()), None)
+    if not status.has_ended:
+        if waited and status.phases[-1].message == waited:
+            return "capacity", f"The job is waiting for capacity: {waited}"
+        return "none", f"The job has not failed: it is {status.status} ({status.phase})."
+    if waited and not trained and status.phase in TIME_LIMITS:
+        return "capacity", f"The job never got its instances ({status.phase}): {waited}"
+    before = next((each for each in reversed(status.phases) if each.name not in ("Stopping", status.phase)), None)
+    may_give_up = any(spec.get("resources", {}).get(key) for key in ("wait", "fallback"))
+    if before and before.message == waited and status.phase == "Stopped" and may_give_up:
+        # That is how a client leaves one choice for the next, and how SageMaker ends a wait that has a limit.
+        return "capacity", f"The job was stopped while it waited for capacity: {waited}"
+    if status.phase in TIME_LIMITS:
+        return "timeout", f"The job reached {TIME_LIMITS[status.phase]} ({status.phase})."
+    return "stopped", "The job was stopped on request."

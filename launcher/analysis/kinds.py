@@ -1,0 +1,65 @@
+"""The kind of a failure. Each pattern is a message that has one meaning; all else is the script's, or unknown."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.contract.events import Failure
+
+# In order: the first that matches decides.
+_OF_ERRORS = {
+    "gpu-memory": r"(CUDA|HIP)( error:)? out of memory|^OutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+    "host-memory": r"^\w*MemoryError|DefaultCPUAllocator: (can't|not enough)|Cannot allocate memory|std::bad_alloc"
+    r"|insufficient shared memory|out of shared memory",
+    "disk": r"No space left on device|Disk quota exceeded",
+    "non-finite": r"^NonFiniteLoss|(?i:\bloss\b.{0,20}\b(is|was|became) (nan|-?inf|not finite|non-finite)\b)"
+    r"|(?i:(non-finite|\bnan) loss)|returned nan values|gradients from `parameters` is non-finite",
+    "import": r"^(ModuleNotFound|Import|InstallRequirements)Error|No module named '",
+    "permission": r"^PermissionError|AccessDenied|is not authorized to perform|^NoCredentialsError|^GatedRepoError"
+    r"|ExpiredToken|\b403\b.{0,80}Forbidden|\b401\b.{0,80}Unauthorized",
+    "network": r"^(Connection\w*|URL|EndpointConnection|\w*ConnectTimeout|ReadTimeout|DistNetwork|MaxRetry)Error"
+    r"|^gaierror|Name or service not known|Temporary failure in name resolution|Network is unreachable"
+    r"|Could not connect to the endpoint URL|<urlopen error ",
+    # A folder to write in, not an input.
+    "script": r"^FileNotFoundError: .*No such file or directory: '.*/(ml|algo-\d+)/(model|output|checkpoints)/",
+    "data": r"^(FileNotFound|NotADirectory|IsADirectory|UnidentifiedImage|EmptyData|Parser|Data)Error"
+    r"|^Bad(Gzip|Zip)File|/input/data/|image file is truncated|NoSuch(Key|Bucket)|SM_CHANNEL_|Dataset not found"
+    r"|there is no (input|`\w+`) channel|the dataset is empty|a host has no samples|drop_last leaves no step"
+    r"|the weights in .* do not fit the model|is not a whole tar archive|is damaged, or holds more than tensors",
+}
+_OF_PLATFORM = {
+    "stopped": r"^the launch process that ran this job was killed",
+    "capacity": r"^CapacityError|Insufficient capacity",
+    "quota": r"^(ClientError: )?ResourceLimitExceeded|account-level service limit",
+    "host-memory": r"Please use an instance type with more memory|Out of Memory\. Please use a larger instance",
+    "disk": r"^ClientError: .*(No space left|[Nn]ot enough (disk )?space|[Ii]nsufficient disk space|volume size)",
+    "permission": r"^ClientError: .*(Access ?Denied|not authorized|Forbidden|[Cc]ould not assume role|permission)",
+    "data": r"^ClientError: .*(Data download failed|No S3 objects found|Failed to download data|NoSuchBucket)",
+}
+
+
+def _first(patterns: dict[str, str], text: str) -> str | None:
+    return next((kind for kind, pattern in patterns.items() if re.search(pattern, text, re.MULTILINE)), None)
+
+
+def of_platform(failure_reason: str) -> str | None:
+    """From the words of SageMaker, or of the local cluster."""
+    return _first(_OF_PLATFORM, failure_reason)
+
+
+def of_text(text: str) -> str | None:
+    return _first(_OF_ERRORS, text.removeprefix("AlgorithmError: "))
+
+
+def of_failure(failure: Failure) -> str:
+    if failure.kind:
+        return failure.kind
+    if failure.knock_on:
+        # Every rank only lost a peer, and none says why.
+        return "network"
+    if failure.signal:
+        return "gpu-memory" if of_text(failure.traceback) == "gpu-memory" else "unknown"
+    text = f"{(failure.type or '').rpartition('.')[2]}: {failure.message}"
+    if re.search(r"DataLoader worker .*(killed by signal|exited unexpectedly)", text):
+        return of_text(text) or "unknown"
+    return of_text(text) or ("script" if failure.type or failure.exit_code else "unknown")

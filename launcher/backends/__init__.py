@@ -1,0 +1,1 @@
+"""The two places where a job runs. Neither knows of the other."""

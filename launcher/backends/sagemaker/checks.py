@@ -1,0 +1,149 @@
+"""The checks that only `launch doctor` makes. Those that `submit` makes too are in preflight.py."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from launcher.aws.best_effort import impatient_client
+from launcher.aws.ecr import EcrImage, find_digest
+from launcher.aws.errors import AwsError
+from launcher.aws.objects import Objects
+from launcher.backends.sagemaker.findings import Check, Finding
+from launcher.backends.sagemaker.prices import hourly_prices
+from launcher.contract.credentials import SecretReference
+from launcher.contract.storage import split_s3
+from launcher.errors import LaunchError
+from launcher.plan.choices import clusters
+from launcher.plan.images import base_image
+
+if TYPE_CHECKING:
+    from launcher.aws.account import Account
+    from launcher.spec.model import JobSpec
+
+
+def bucket_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
+    """One for launch's own bucket, and one for each other that the spec names."""
+    uris = [spec.aws.output_uri, spec.checkpoints.uri, *(each.uri for each in spec.inputs.values())]
+    others = {split_s3(uri)[0] for uri in uris if uri and uri.startswith("s3://") and "${" not in uri}
+    with suppress(LaunchError):
+        others.discard(account.bucket)
+    own = {"bucket": lambda: check_bucket(account, account.bucket)}
+    return own | {f"bucket {name}": partial(check_bucket, account, name) for name in sorted(others)}
+
+
+def check_bucket(account: Account, bucket: str) -> Finding:
+    """SageMaker takes only buckets of the job's own region."""
+    owner = Objects(account).owner(bucket)  # empty, except for the default bucket
+    try:
+        region = account.client("s3").head_bucket(Bucket=bucket, **owner).get("BucketRegion", account.region)
+    except AwsError as error:
+        if error.absent and owner:
+            return Finding("ok", f"{bucket}, which the first submit will create")
+        if error.absent:
+            remedy = f"Correct its name, or create it: `aws s3 mb s3://{bucket} --region {account.region}`."
+            return Finding("failed", f"there is no bucket {bucket}.", remedy)
+        if error.denied and owner:
+            remedy = "If submit is refused too, set aws.bucket or LAUNCH_BUCKET to a bucket of your own."
+            return Finding("unknown", f"{bucket} may not be listed, or belongs to another account.", remedy)
+        raise
+    if region != account.region:
+        message = f"{bucket} is in {region}, and the job would run in {account.region}."
+        return Finding("failed", message, f"Pass --region {region}, or use a bucket in {account.region}.")
+    return Finding("ok", bucket)
+
+
+def check_image(account: Account, spec: JobSpec) -> Finding:
+    uri = base_image(spec, account.region)
+    own = spec.image.uri is not None
+    image = EcrImage.parse(uri)
+    if image is None:
+        return Finding("unknown", f"{uri} is not in ECR, so it was not looked up.")
+    if own and image.region != account.region:
+        message = f"{uri} is in {image.region}, and the job would run in {account.region}."
+        return Finding("failed", message, f"Push it to {account.region}, or pass --region {image.region}.")
+    if find_digest(account, image):
+        return Finding("ok", uri)
+    if own or spec.image.base:
+        remedy = f"Push it, or correct image.{'uri' if own else 'base'}."
+        return Finding("failed", f"there is no image {uri}.", remedy)
+    message = f"ECR does not show {uri}, which AWS's own tables list."
+    return Finding("unknown", message, "If a job cannot pull it either, choose another image.pytorch.")
+
+
+def check_secret(account: Account, reference: str) -> Finding:
+    """Never reads the value."""
+    name, _, region = SecretReference.parse(reference)
+    try:
+        account.client("secretsmanager", region).describe_secret(SecretId=name)
+    except AwsError as error:
+        if error.absent:
+            remedy = f"Correct it, or create it: `aws secretsmanager create-secret --name {name}`."
+            return Finding("failed", f"Secrets Manager has no secret {name} in {region or account.region}.", remedy)
+        raise
+    return Finding("ok", name)
+
+
+def check_price(account: Account, spec: JobSpec) -> Finding:
+    """Also fills the cache that `launch plan` reads offline."""
+    resources = spec.resources
+    types = [cluster.instance_type for cluster in clusters(spec)]
+    own = {resources.instance_type: resources.hourly_price} if resources.hourly_price else {}
+    dollars = (hourly_prices(account, set(types) - own.keys(), refresh=True) | own).get(resources.instance_type)
+    if dollars:
+        return Finding("ok", f"${dollars:g} an hour for each {resources.instance_type}, on demand")
+    message = f"AWS's price list gave no price for {resources.instance_type} in {account.region}."
+    return Finding("unknown", message, "Allow pricing:GetProducts, or set resources.hourly_price.")
+
+
+def check_quota(account: Account, spec: JobSpec, *, required: bool) -> Finding:
+    """Compares each choice of capacity with its quota. What other jobs hold at the moment is not counted."""
+    if spec.resources.training_plan:
+        return Finding("unknown", "a training plan has quotas of its own, which were not looked up.")
+    choices = _needs(spec)
+    limits = _quotas(account, {name for needs in choices for name in needs})
+    short = [
+        [
+            f"'{name}' is {limits[name]}, and the job needs {count}"
+            for name, count in needs.items()
+            if limits.get(name, count) < count
+        ]
+        for needs in choices
+    ]
+    if any(short):
+        remedy = (
+            f"Ask for more in the Service Quotas console, under Amazon SageMaker in {account.region}, "
+            "or choose another instance type."
+        )
+        message = "; ".join(dict.fromkeys(fact for facts in short for fact in facts))
+        # A later choice without quota is passed over, but the first is the one that `submit` sends.
+        return Finding("failed" if required and short[0] else "warning", f"{message}.", remedy)
+    if unlisted := [name for needs in choices for name in needs if name not in limits]:
+        message = f"Service Quotas lists no '{unlisted[0]}' in {account.region}."
+        return Finding("unknown", message, "Check that SageMaker offers the type there.")
+    return Finding("ok", "; ".join(f"'{name}' is {limit}" for name, limit in limits.items()))
+
+
+def _needs(spec: JobSpec) -> list[dict[str, int]]:
+    """For each choice of capacity, the instances that it needs under each quota."""
+    return [
+        {f"{cluster.instance_type} for {'spot ' if cluster.spot else ''}training job usage": cluster.instance_count}
+        | (
+            {f"{cluster.instance_type} for training warm pool usage": cluster.instance_count}
+            if spec.resources.keep_alive
+            else {}
+        )
+        for cluster in clusters(spec)
+    ]
+
+
+def _quotas(account: Account, names: set[str]) -> dict[str, int]:
+    """The API finds a quota only by a code that no table offers, so the list is read until all names are seen."""
+    limits: dict[str, int] = {}
+    pages = impatient_client(account, "service-quotas").get_paginator("list_service_quotas")
+    for page in pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100}):
+        limits |= {quota["QuotaName"]: int(quota["Value"]) for quota in page["Quotas"] if quota["QuotaName"] in names}
+        if len(limits) == len(names):
+            break
+    return limits

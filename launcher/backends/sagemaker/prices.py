@@ -1,0 +1,90 @@
+"""On-demand prices of training instances, from the Pricing API, remembered in LAUNCH_HOME."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from launcher.aws.best_effort import impatient_client, side_by_side
+from launcher.contract.storage import replacing
+from launcher.errors import ServiceError
+from launcher.home import home
+
+if TYPE_CHECKING:
+    from launcher.aws.account import Account
+
+_FRESH_SECONDS = 7 * 86400
+_RETRY_SECONDS = 15 * 60
+_PATIENCE_SECONDS = 8
+# This one endpoint lists every commercial region. It takes no credentials of the other partitions.
+_ENDPOINT_REGION = "us-east-1"
+_COMMERCIAL_REGION = re.compile(r"(?!cn-)[a-z]{2}-[a-z]+-\d+")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dollars: float | None = None
+    ask_after: float = 0.0
+
+
+def cached_prices(region: str, types: Iterable[str]) -> dict[str, float]:
+    """US dollars for an hour of one instance, as last seen. Unknown types are left out. Offline."""
+    return {name: dollars for name in types if (dollars := _read(region, name).dollars) is not None}
+
+
+def hourly_prices(account: Account, types: Iterable[str], *, refresh: bool = False) -> dict[str, float]:
+    """Like `cached_prices`, after asking AWS for those that are due. A failure leaves the last known price."""
+    try:
+        region = account.region
+    except ServiceError:
+        return {}
+    entries = {name: _read(region, name) for name in types}
+    due = [name for name, entry in entries.items() if refresh or entry.ask_after <= time.time()]
+    if _COMMERCIAL_REGION.fullmatch(region):
+        answers = side_by_side({name: partial(_ask, account, name) for name in due}, _PATIENCE_SECONDS)
+        for name, answer in answers.items():
+            if answer.done() and (dollars := answer.result()):
+                entries[name] = _Entry(dollars, time.time() + _FRESH_SECONDS)
+            else:
+                entries[name] = _Entry(entries[name].dollars, time.time() + _RETRY_SECONDS)
+            _write(region, name, entries[name])
+    return {name: entry.dollars for name, entry in entries.items() if entry.dollars is not None}
+
+
+def _ask(account: Account, instance_type: str) -> float | None:
+    wanted = {"instanceName": instance_type, "regionCode": account.region}
+    filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
+    with suppress(ServiceError, LookupError, ValueError):
+        products = impatient_client(account, "pricing", _ENDPOINT_REGION).get_paginator("get_products")
+        for page in products.paginate(ServiceCode="AmazonSageMaker", Filters=filters):
+            for product in map(json.loads, page["PriceList"]):
+                # The same type is listed for hosting, notebooks, spot and warm pools too, at other prices.
+                if f"-{product['product']['attributes'].get('usagetype')}".endswith(f"-Train:{instance_type}"):
+                    (term,) = product["terms"]["OnDemand"].values()
+                    return max(float(rate["pricePerUnit"]["USD"]) for rate in term["priceDimensions"].values())
+    return None
+
+
+def _path(region: str, instance_type: str) -> Path:
+    # The format's version is in the folder's name, so that releases which share a LAUNCH_HOME never meet.
+    return home() / "prices" / "1" / quote(f"{region}_{instance_type}.json", safe="")
+
+
+def _read(region: str, instance_type: str) -> _Entry:
+    try:
+        return _Entry(**json.loads(_path(region, instance_type).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return _Entry()
+
+
+def _write(region: str, instance_type: str, entry: _Entry) -> None:
+    with suppress(OSError), replacing(_path(region, instance_type)) as partial_file:
+        partial_file.write_text(json.dumps(asdict(entry)), encoding="utf-8")

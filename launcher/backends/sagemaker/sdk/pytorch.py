@@ -1,0 +1,130 @@
+"""The SDK's PyTorch estimator, which also uploads the bundle and gives every job a record of its own."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import Any
+
+import sagemaker.pytorch
+from sagemaker.inputs import TrainingInput
+from sagemaker.workflow import utilities
+from sagemaker.workflow.execution_variables import ExecutionVariables
+from sagemaker.workflow.functions import Join
+from sagemaker.workflow.pipeline_context import PipelineSession
+
+from launcher.backends.sagemaker.history import remember
+from launcher.backends.sagemaker.ownership import Claim
+from launcher.backends.sagemaker.sdk.arguments import channels, estimator_for
+from launcher.backends.sagemaker.submission import create_job
+from launcher.backends.sagemaker.submit import Draft
+from launcher.backends.sagemaker.uploads import upload_bundle
+from launcher.contract.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
+from launcher.errors import SpecError
+from launcher.packaging.bundle import Bundle
+from launcher.plan.model import Plan
+from launcher.plan.names import job_name as new_name
+
+log = logging.getLogger(__name__)
+
+_UNDER_TOOLKIT = "launcher/runtime/under_toolkit.py"
+
+
+class PyTorch(sagemaker.pytorch.PyTorch):
+    """One that `attach` made has no spec, and is the SDK's estimator unchanged."""
+
+    inputs: dict[str, TrainingInput]
+    checkpoint_s3_uri: Any
+    model_uri: str | None
+    _draft: Draft | None = None
+    _our_checkpoints: Any
+
+    @classmethod
+    def from_draft(cls, draft: Draft, bundle: Bundle, session: sagemaker.Session) -> PyTorch:
+        plan = draft.plan()
+        estimator = estimator_for(cls, draft.spec, plan, session)
+        estimator.inputs = {name: each for name, each in channels(plan).items() if name not in HIDDEN_CHANNELS}
+        estimator._draft, estimator._bundle, estimator._fitted = draft, bundle, {}
+        estimator._as_planned = (estimator.entry_point, estimator.distribution, estimator.container_entry_point)
+        estimator._our_checkpoints = estimator.checkpoint_s3_uri
+        return estimator
+
+    def fit(
+        self,
+        inputs: Any = None,
+        wait: bool = True,
+        logs: str = "All",
+        job_name: str | None = None,
+        experiment_config: dict[str, str] | None = None,
+    ) -> Any:
+        """As the SDK's. The spec's inputs are the default, and those given here replace them by name."""
+        if not self._draft:
+            return super().fit(inputs, wait, logs, job_name, experiment_config)
+        in_pipeline = isinstance(self.sagemaker_session, PipelineSession)
+        given = inputs if isinstance(inputs, dict) else {} if inputs is None else {"training": inputs}
+        plan, claim = self._stage(self._draft, job_name, for_many_jobs=in_pipeline)
+        self._fitted[plan.name] = plan
+        every = channels(plan) | self.inputs | given
+        start = partial(super().fit, every, wait=False, job_name=plan.name, experiment_config=experiment_config)
+        if in_pipeline:
+            return start()
+        account = self._draft.account
+        create_job(self._draft.objects, plan, claim, repeatable=False, send=start)
+        remember(plan.name, account.region, account.profile)
+        if wait:
+            self.latest_training_job.wait(logs=logs)
+        return None
+
+    def _prepare_for_training(self, job_name: str | None = None) -> None:
+        """The SDK calls this before it writes a request: from `fit`, and directly for a tuner."""
+        if self._draft:
+            fitted = self._fitted.get(job_name)
+            plan = fitted or self._stage(self._draft, None, for_many_jobs=True)[0]
+            self._choose_start(plan, self._draft, can_set_entrypoint=fitted is not None)
+            # One that the caller has set stays.
+            if "CheckpointConfig" in plan.request and self.checkpoint_s3_uri is self._our_checkpoints:
+                self.checkpoint_s3_uri = self._our_checkpoints = _checkpoint_uri(plan, is_tuner=fitted is None)
+        super()._prepare_for_training(job_name)
+
+    def _choose_start(self, plan: Plan, draft: Draft, *, can_set_entrypoint: bool) -> None:
+        if not can_set_entrypoint:
+            # A tuner's channels are its caller's. This is the one channel that an estimator can add to them.
+            self.model_channel_name, self.model_uri = RECORD_CHANNEL, plan.record_uri
+        elif self.model_channel_name == RECORD_CHANNEL:
+            self.model_channel_name, self.model_uri = "model", None
+        if draft.spec.uses_toolkit:
+            return
+        start: tuple[Any, Any, Any] = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)
+        self.entry_point, self.distribution, self.container_entry_point = start
+
+    def _stage(self, draft: Draft, name: str | None, *, for_many_jobs: bool) -> tuple[Plan, Claim]:
+        """Plans under that name, and uploads what the job reads. `for_many_jobs`: one request will start several."""
+        spec = draft.spec
+        if for_many_jobs and (spec.checkpoints.uri or spec.checkpoints.sync == "direct"):
+            message = (
+                "would give all jobs of a tuner or pipeline one prefix, where each would resume another. Remove it."
+            )
+            raise SpecError([spec.problem("checkpoints.uri" if spec.checkpoints.uri else "checkpoints.sync", message)])
+        draft = draft.with_context(name=name or new_name(spec.name))
+        plan = draft.plan()
+        claim = Claim(draft.objects, plan.record)
+        if spec.checkpoints.uri:
+            claim.check()
+        upload_bundle(draft.objects, self._bundle, plan.record.bundle_uri)
+        for each in draft.inputs:
+            each.upload(draft.objects)
+        if for_many_jobs:
+            draft.objects.write(plan.record_uri, plan.record.to_json().encode())
+        return plan, claim
+
+
+def _checkpoint_uri(plan: Plan, *, is_tuner: bool) -> str | Join | None:
+    uri = plan.request["CheckpointConfig"]["S3Uri"]
+    if is_tuner:
+        # All trials would get this one prefix, and AWS does not promise to keep them apart in it.
+        if plan.record.settings.spot:
+            log.warning("a tuner's trials store no checkpoints, so one that is interrupted starts again.")
+        return None
+    if utilities._pipeline_config:
+        return Join(on="", values=[uri, ExecutionVariables.PIPELINE_EXECUTION_ID, "/"])
+    return uri

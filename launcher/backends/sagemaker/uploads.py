@@ -1,0 +1,119 @@
+"""Sends bundles and local inputs to S3. Their keys hold their hashes, so what is there already is not sent again."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.aws.errors import AwsError
+from launcher.aws.objects import Objects
+from launcher.contract.storage import split_s3
+from launcher.errors import LaunchError, UsageError
+from launcher.packaging.contents import File, digest, list_files
+
+if TYPE_CHECKING:
+    from launcher.packaging.bundle import Bundle
+    from launcher.plan.locations import Locations
+
+log = logging.getLogger(__name__)
+
+# Told what is being sent, the bytes so far and the bytes in all. It is called from several threads.
+OnProgress = Callable[[str, int, int], None]
+
+_PARALLEL = 16
+_ONE_PART_BYTES = 8 * 2**20
+# The jobs of a sweep share their bundle and inputs, so the first sends them and the others wait for it.
+_sending: dict[str, threading.Lock] = {}
+
+
+def upload_bundle(objects: Objects, bundle: Bundle, uri: str, on_progress: OnProgress | None = None) -> None:
+    with _sending.setdefault(uri, threading.Lock()):
+        if not _reusable(objects, objects.head(uri)):
+            _send(objects, "the bundle", {uri: bundle.archive()}, on_progress)
+
+
+class LocalInput:
+    """A channel whose files are on this machine, and the prefix that their content gives them."""
+
+    def __init__(self, channel: str, path: str, locations: Locations) -> None:
+        self._channel = channel
+        self._path = path
+        self._files = list_files(path)
+        if not self._files:
+            raise UsageError(f"inputs.{channel}: {path} holds no files, and SageMaker refuses an empty input.")
+        self._digest = digest(self._files)
+        self.uri = locations.input(self._digest)
+
+    def upload(self, objects: Objects, on_progress: OnProgress | None = None) -> None:
+        """Sends the files that are not there, so an upload that was cut short goes on where it stopped."""
+        with _sending.setdefault(self.uri, threading.Lock()):
+            missing = {self.uri + file.name: Path(file.path) for file in self._missing(objects)}
+            if not missing:
+                return
+            files = f"{len(missing):,} file{'s' * (len(missing) > 1)}"
+            log.info("Uploading %s of inputs.%s to %s", files, self._channel, self.uri)
+            _send(objects, f"inputs.{self._channel}", missing, on_progress)
+            if digest(list_files(self._path)) != self._digest:
+                # Left there, they would pass for the old content in every later job.
+                for bucket, key in map(split_s3, missing):
+                    objects.client.delete_object(Bucket=bucket, Key=key)
+                raise LaunchError(f"inputs.{self._channel}: {self._path} changed during its upload. Submit again.")
+
+    def _missing(self, objects: Objects) -> list[File]:
+        try:
+            sizes = objects.sizes(self.uri)
+        except AwsError as error:
+            if not (error.denied or error.absent):
+                raise
+            with ThreadPoolExecutor(_PARALLEL) as pool:
+                heads = pool.map(lambda file: objects.head(self.uri + file.name), self._files)
+                return [file for file, head in zip(self._files, heads, strict=True) if not _reusable(objects, head)]
+        if sizes and objects.kms_key and not _reusable(objects, objects.head(self.uri + max(sizes))):
+            return self._files
+        return [file for file in self._files if sizes.get(file.name) != file.size]
+
+
+def _reusable(objects: Objects, head: Mapping[str, Any] | None) -> bool:
+    """Whether it is there, and under the KMS key that is asked for. S3 names a key by ARN, never by alias."""
+    if not head or not objects.kms_key:
+        return bool(head)
+    stored_key = head.get("SSEKMSKeyId", "")
+    return bool(stored_key) if "alias/" in objects.kms_key else stored_key.endswith(objects.kms_key)
+
+
+def _send(objects: Objects, label: str, files: Mapping[str, Path], on_progress: OnProgress | None) -> None:
+    total = sum(path.stat().st_size for path in files.values())
+    if len(files) == 1 and total < _ONE_PART_BYTES:
+        [(uri, path)] = files.items()
+        objects.write(uri, path.read_bytes())
+        return
+
+    from s3transfer.manager import TransferConfig, TransferManager
+    from s3transfer.subscribers import BaseSubscriber
+
+    bucket, _ = split_s3(next(iter(files)))
+    settings = {**objects.encryption, **objects.owner(bucket)}
+    sent, counting = 0, threading.Lock()
+
+    class Counter(BaseSubscriber):
+        def on_progress(self, bytes_transferred: int, **_: Any) -> None:
+            nonlocal sent
+            with counting:
+                sent += bytes_transferred
+                if on_progress:
+                    on_progress(label, min(sent, total), total)
+
+    def transfer() -> None:
+        queue = [(str(path), split_s3(uri)[1]) for uri, path in files.items()]
+        with TransferManager(objects.client, TransferConfig(max_request_concurrency=_PARALLEL)) as manager:
+            # In batches, so that a refusal is seen at once and a million files do not make a million futures.
+            for start in range(0, len(queue), 16 * _PARALLEL):
+                batch = queue[start : start + 16 * _PARALLEL]
+                for future in [manager.upload(path, bucket, key, dict(settings), [Counter()]) for path, key in batch]:
+                    future.result()
+
+    objects.into(bucket, transfer)

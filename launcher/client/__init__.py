@@ -1,1 +1,0 @@
-"""What each command does, over both back ends."""

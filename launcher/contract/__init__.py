@@ -1,0 +1,1 @@
+"""What the client and a container must agree on. It ships in every bundle, so it keeps to Python 3.10's own library."""

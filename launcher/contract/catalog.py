@@ -1,0 +1,76 @@
+"""Which checkpoints a store holds, judged by their manifests and the sizes of their files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from launcher.contract.manifest import MANIFEST_FILE, Damaged, Manifest, step_of
+from launcher.contract.storage import Store
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    step: int  # optimizer steps finished
+    time: float  # when it was taken, in seconds since the epoch
+    size: int  # bytes
+    milestone: bool
+    name: str  # its folder in the store
+
+
+@dataclass(frozen=True)
+class Found:
+    """A checkpoint's folder in any condition."""
+
+    name: str
+    step: int
+    manifest: Manifest | None
+    fault: str | None = None
+    unfinished: bool = False  # files are absent, but none that is there is wrong
+
+
+def stored_checkpoints(store: Store) -> list[StoredCheckpoint]:
+    """Those whose manifest and files are all there at full size, oldest first. Only a restore checks the hashes."""
+    return [
+        StoredCheckpoint(found.step, manifest.time, _size(manifest), manifest.milestone, found.name)
+        for found in survey(store)
+        if (manifest := found.manifest) and not found.fault
+    ]
+
+
+def survey(store: Store) -> list[Found]:
+    """Every checkpoint folder, oldest first."""
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda folder: _inspect(store, *folder), list_folders(store).items())
+        return sorted(found, key=lambda each: (each.step, each.manifest.time if each.manifest else 0))
+
+
+def list_folders(store: Store) -> dict[str, dict[str, int]]:
+    """The size of each file in each checkpoint folder. Whatever else shares the prefix is left out."""
+    folders: dict[str, dict[str, int]] = defaultdict(dict)
+    for entry in store.list():
+        folder, _, file = entry.key.partition("/")
+        if file and step_of(folder) is not None:
+            folders[folder][file] = entry.size
+    return dict(folders)
+
+
+def _inspect(store: Store, name: str, sizes: dict[str, int]) -> Found:
+    step = step_of(name) or 0
+    try:
+        manifest = Manifest.from_json(store.read(f"{name}/{MANIFEST_FILE}"))
+    except FileNotFoundError:
+        return Found(name, step, None, f"it has no {MANIFEST_FILE}, so its save was cut short", unfinished=True)
+    except Damaged as error:
+        return Found(name, step, None, str(error))
+    for file, facts in manifest.files.items():
+        if sizes.get(file, facts.size) != facts.size:
+            return Found(name, step, manifest, f"{file} has {sizes[file]} bytes instead of {facts.size}")
+    if missing := [file for file in manifest.files if file not in sizes]:
+        return Found(name, step, manifest, f"{missing[0]} is missing", unfinished=True)
+    return Found(name, step, manifest)
+
+
+def _size(manifest: Manifest) -> int:
+    return sum(facts.size for facts in manifest.files.values())

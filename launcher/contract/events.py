@@ -1,0 +1,128 @@
+"""Every event: a line that a container writes into its log for the client alone.
+
+    [rank 0] @launch/1 {"event":"checkpoint","step":120,"pause":0.2}
+
+A resumed job runs its old bundle, and old logs stay, so a field is never renamed and a new one needs a default.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from time import time as now
+
+EVENT_MARK = "@launch/1 "
+
+
+@dataclass(frozen=True)
+class Event:
+    """By itself, one that this release cannot read."""
+
+
+@dataclass(frozen=True)
+class AttemptEvent(Event):
+    """A host's supervisor has started."""
+
+    host: str
+    hosts: int
+    world_size: int
+    host_rank: int
+
+
+@dataclass(frozen=True)
+class ParkedEvent(Event):
+    """A spot host's ranks have left, and it waits for the platform to end or restart the job."""
+
+
+@dataclass(frozen=True)
+class Failure(Event):
+    """Of a rank, or of a whole host. The hosts exchange these too."""
+
+    host: str
+    message: str
+    time: float = field(default_factory=now)
+    rank: int | None = None
+    type: str | None = None
+    file: str | None = None
+    line: int | None = None
+    traceback: str = ""
+    signal: str | None = None
+    exit_code: int | None = None
+    knock_on: bool = False  # it only lost a peer, or was ended after the real failure
+    kind: str | None = None  # one of `launch why`'s, where the container can tell
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class LoopEvent(Event):
+    """The loop begins, with `step` steps finished."""
+
+    step: int
+    total: int
+    global_batch: int
+    world_size: int
+    resumed: bool
+
+
+@dataclass(frozen=True)
+class ProgressEvent(Event):
+    step: int
+    total: int
+    samples_per_second: float
+    steps_per_second: float
+    data_wait: float  # as a share of the time
+    gpu: float | None = None  # its use, from 0 to 1
+
+
+@dataclass(frozen=True)
+class CheckpointEvent(Event):
+    """The state was taken, and training stood still for `pause` seconds."""
+
+    step: int
+    pause: float
+
+
+@dataclass(frozen=True)
+class StoredEvent(Event):
+    """That checkpoint is whole in the store, or in the folder that SageMaker mirrors."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class DrillEvent(Event):
+    """Rank 0 holds still for the drill's fault."""
+
+    step: int
+
+
+_BY_NAME: dict[str, type[Event]] = {
+    "attempt": AttemptEvent,
+    "parked": ParkedEvent,
+    "failure": Failure,
+    "loop": LoopEvent,
+    "progress": ProgressEvent,
+    "checkpoint": CheckpointEvent,
+    "stored": StoredEvent,
+    "drill": DrillEvent,
+}
+_NAMES = {kind: name for name, kind in _BY_NAME.items()}
+
+
+def format_event(event: Event) -> str:
+    return EVENT_MARK + json.dumps({"event": _NAMES[type(event)], **asdict(event)}, separators=(",", ":"))
+
+
+def parse_event(line: str) -> Event | None:
+    """None for any other line. Fields that a later release added are dropped."""
+    if EVENT_MARK not in line:
+        return None
+    try:
+        facts = json.loads(line.partition(EVENT_MARK)[2])
+        kind = _BY_NAME.get(facts["event"], Event)
+    except (ValueError, KeyError, TypeError):
+        return None
+    try:
+        return kind(**{each.name: facts[each.name] for each in fields(kind) if each.name in facts})
+    except TypeError:
+        return Event()

@@ -1,0 +1,59 @@
+"""The `${...}` syntax, shared by the client's substitutions and the container's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from launcher.contract.scaling import KEYS as SCALING_KEYS
+
+CHANNEL_PREFIX = "channel:"
+CONTAINER_NAMES = (
+    "model_dir",
+    "checkpoint_dir",
+    "hosts",
+    "host_rank",
+    "world_size",
+    *(f"scaling.{key}" for key in (*SCALING_KEYS, "base_lr", "base_batch", "rule")),
+)
+
+_TOKEN = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
+
+
+def names_in(text: str) -> list[str]:
+    return [token[1] for token in _TOKEN.finditer(text) if token[1] is not None]
+
+
+def escape(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+def substitute(text: str, lookup: Callable[[str], Any], *, final: bool) -> Any:
+    """Replaces each `${name}` for which `lookup` gives a value other than None.
+
+    A text that is one placeholder alone takes the value's own type. The final pass turns `$${` into `${`; earlier
+    passes keep it, and escape what they put in, so that no value is ever substituted twice.
+    """
+
+    def value_of(token: re.Match[str]) -> Any:
+        if token[1] is None:
+            return "${" if final else token[0]
+        value = lookup(token[1])
+        if value is None:
+            return token[0]
+        return escape(value) if isinstance(value, str) and not final else value
+
+    whole = _TOKEN.fullmatch(text)
+    return value_of(whole) if whole else _TOKEN.sub(lambda token: str(value_of(token)), text)
+
+
+def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """Applies `change` to every string value in nested lists and mappings."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    return value

@@ -1,0 +1,1 @@
+"""What works over either back end."""

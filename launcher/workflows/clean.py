@@ -1,0 +1,67 @@
+"""Finds what this machine no longer needs: old local runs, and the bundles and images that no other uses."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from launcher.backends.local.folder import JobFolder
+from launcher.backends.local.job import LocalJob, local_names
+from launcher.backends.local.trees import wipe
+from launcher.contract.layout import BUNDLE_FILE
+from launcher.errors import LaunchError
+from launcher.home import home
+from launcher.packaging.image import remove_image, stale_images
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Leftover:
+    kind: Literal["job", "bundle", "image"]
+    name: str
+    size: int
+
+
+def find_leftovers(older_than: float) -> list[Leftover]:
+    cutoff = time.time() - older_than
+    runs: dict[str, list[LocalJob]] = defaultdict(list)
+    for job in map(LocalJob, local_names()):
+        try:
+            job._describe()
+            runs[job._record().run].append(job)
+        except (LaunchError, OSError) as error:
+            log.warning("left alone: %s", error)
+
+    leftovers, in_use = [], set()
+    for jobs in runs.values():
+        # A run's jobs share checkpoints, so they go together or not at all.
+        if all((job._describe().ended or cutoff + 1) <= cutoff for job in jobs):
+            leftovers += [Leftover("job", job.name, _size(JobFolder(job.name).root)) for job in jobs]
+        else:
+            in_use |= {used for job in jobs for used in (job._record().code.sha256, job._record().image)}
+    for archive in sorted((home() / "bundles").glob(f"*/{BUNDLE_FILE}")):
+        if archive.parent.name not in in_use and archive.stat().st_mtime <= cutoff:
+            leftovers.append(Leftover("bundle", archive.parent.name, archive.stat().st_size))
+    images = [image for image in stale_images() if image.tag not in in_use and image.created <= cutoff]
+    return leftovers + [Leftover("image", image.tag, image.size) for image in images]
+
+
+def remove(leftover: Leftover) -> None:
+    if leftover.kind == "image":
+        remove_image(leftover.name)
+    else:
+        wipe(JobFolder(leftover.name).root if leftover.kind == "job" else home() / "bundles" / leftover.name)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):
+            total += path.lstat().st_size
+    return total

@@ -1,0 +1,116 @@
+"""All that can be checked, packed and planned without a network."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.aws.account import Account
+from launcher.aws.errors import NotSetUp
+from launcher.backends.sagemaker.prices import cached_prices
+from launcher.contract.record import Code
+from launcher.errors import Problem, SpecError
+from launcher.home import home
+from launcher.packaging.bundle import Bundle, pack
+from launcher.packaging.review import review
+from launcher.plan.build import make_plan
+from launcher.plan.choices import clusters
+from launcher.plan.locations import Locations
+from launcher.plan.model import Context, Plan
+from launcher.plan.names import job_name
+from launcher.spec.layers import file_layer
+from launcher.spec.load import load_spec
+from launcher.spec.model import JobSpec
+from launcher.spec.substitute import resolve, resolve_text
+
+log = logging.getLogger(__name__)
+
+_PLACEHOLDER_REGION = "us-east-1"
+_PLACEHOLDER_ACCOUNT = "000000000000"
+
+
+def load(path: str | Path, overrides: Sequence[str] = (), *, local: bool = False) -> JobSpec:
+    """Reads and checks a spec. `overrides` are `--set`'s `key=value` texts; `local` merges its `local:` section.
+
+    Raises SpecError, which lists every problem with its file and line.
+    """
+    return load_spec(path, overrides, local=local, check=_plan_problems)
+
+
+def _plan_problems(spec: JobSpec) -> list[Problem]:
+    try:
+        offline_plan(spec, Code("0" * 64, os.path.relpath(spec.entrypoint, spec.source or ".")))
+    except SpecError as error:
+        return error.problems
+    return []
+
+
+def prepare(spec: JobSpec, *, baked: bool = False) -> Bundle:
+    """Packs the source, and raises SpecError for whatever would fail later. Logs warnings about the script."""
+    bundle = pack(spec)
+    findings = review(spec, bundle)
+    try:
+        offline_plan(spec, bundle.code, baked=baked)
+    except SpecError as error:
+        findings.problems += error.problems
+    if findings.problems:
+        raise SpecError(findings.problems)
+    for warning in findings.warnings:
+        log.warning("%s", warning)
+    return bundle
+
+
+def preview(spec: JobSpec, account: Account | None = None) -> tuple[Plan, Bundle]:
+    """The plan, with placeholders for what only AWS knows, and the prices that were last looked up."""
+    bundle = prepare(spec)
+    account, region = account or Account(), None
+    with suppress(NotSetUp):
+        region = account._given_region or _known(spec.aws.region) or account.region
+    return offline_plan(spec, bundle.code, region=region), bundle
+
+
+def validate(path: Path, overrides: Sequence[str] = ()) -> None:
+    """Checks a spec as it would be submitted, and as it would run here where it has a `local:` section."""
+    problems: list[Problem] = []
+    try:
+        plan, _ = preview(load(path, overrides))
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+    except SpecError as error:
+        problems += error.problems
+    try:
+        if "local" in file_layer(path).values or any(text.startswith(("local.", "local=")) for text in overrides):
+            load(path, overrides, local=True)
+    except SpecError as error:
+        known = {(problem.where, problem.key) for problem in problems}
+        problems += [
+            each if each.key.startswith("local.") else replace(each, message=f"with local: merged in, {each.message}")
+            for each in error.problems
+            if (each.where, each.key) not in known
+        ]
+    if problems:
+        raise SpecError(problems)
+
+
+def offline_plan(spec: JobSpec, code: Code, *, region: str | None = None, baked: bool = False) -> Plan:
+    region = region or _known(spec.aws.region) or _PLACEHOLDER_REGION
+    bucket = resolve_text(spec.aws.bucket or f"sagemaker-{region}-{_PLACEHOLDER_ACCOUNT}", lambda name: None)
+    role = spec.aws.role or "ROLE"
+    context = Context(
+        name=job_name(spec.name),
+        locations=Locations.in_folder(home()) if spec.for_local else Locations.in_bucket(bucket),
+        region=region,
+        role=role if role.startswith(("arn:", "${")) else f"arn:aws:iam::{_PLACEHOLDER_ACCOUNT}:role/{role}",
+        baked=(baked or spec.image.needs_build) and not spec.for_local,
+        hourly_prices=cached_prices(region, {cluster.instance_type for cluster in clusters(spec)}),
+        offline=True,
+    )
+    return make_plan(resolve(spec, lambda name: _known(bucket) if name == "bucket" else None), code, context)
+
+
+def _known(text: str | None) -> str | None:
+    return None if text is None or "${" in text else text

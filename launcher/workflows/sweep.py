@@ -1,0 +1,269 @@
+"""Runs a spec once for each point of a grid.
+
+A sweep keeps no state. Each trial's job is named by a hash of its code and settings, so running the same sweep
+again finds the jobs that exist and starts only the others.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import math
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from launcher.aws.account import Account
+from launcher.backends.sagemaker.history import remember
+from launcher.backends.sagemaker.prices import hourly_prices
+from launcher.errors import LaunchError, ServiceError, SpecError, UsageError
+from launcher.jobs.job import Job
+from launcher.jobs.status import Status
+from launcher.packaging.bundle import Bundle, pack
+from launcher.packaging.review import review
+from launcher.plan.choices import clusters
+from launcher.plan.names import job_name, without_suffix
+from launcher.spec.explain import did_you_mean
+from launcher.spec.layers import file_layer
+from launcher.spec.load import respec
+from launcher.spec.model import JobSpec
+from launcher.workflows.prepare import load, offline_plan
+
+log = logging.getLogger(__name__)
+
+MAX_TRIALS = 256
+_AXIS = re.compile(r"""((?:"[^"]*"|'[^']*'|[^=])+)=(.+)""", re.DOTALL)
+_TOKEN = re.compile(r""""[^"]*"|(?<![^,\[{ ])'[^']*'|.""", re.DOTALL)
+# Matched against the words of a metric's name.
+_LOWER_IS_BETTER = re.compile(r"loss|\berr|error|perplexity|\b(ppl|nll|fid|[wc]er|r?mse|mae)\b")
+_SCORE = re.compile(r"accuracy|\b(acc\d*|top1|score|f1|m?ap|m?iou|auc|bleu)\b")
+_HELD_OUT = re.compile(r"\b(val|valid|validation|eval|test|dev)\b")
+_PLACES = {"entrypoint", "source", "include", "requirements"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: dict[str, str]  # its point of the grid, as typed
+    spec: JobSpec
+    bundle: Bundle
+    key: str
+    worst_case: float | None
+    status: Status | None = None
+    error: LaunchError | OSError | None = None
+
+    @property
+    def name(self) -> str:
+        return job_name(self.spec.name, self.key)
+
+
+def parse_grid(axes: Sequence[str]) -> list[dict[str, str]]:
+    values: dict[str, list[str]] = {}
+    for text in axes:
+        axis = _AXIS.fullmatch(text)
+        if not axis or "" in (items := _split(axis[2])):
+            raise UsageError(f"--grid: {text!r} is not KEY=V1,V2, as in scaling.base_lr=0.1,0.3.")
+        if axis[1] in values:
+            raise UsageError(f"--grid: {axis[1]} is given twice. List all its values in one --grid.")
+        values[axis[1]] = list(dict.fromkeys(items))
+    if (count := math.prod(map(len, values.values()))) > MAX_TRIALS:
+        raise UsageError(f"--grid: that makes {count:,} jobs, and a sweep takes at most {MAX_TRIALS}.")
+    return [dict(zip(values, point, strict=True)) for point in product(*values.values())]
+
+
+def _split(text: str) -> list[str]:
+    """At commas outside brackets, braces and quotes."""
+    items, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items]
+
+
+def plan_trials(
+    path: Path, axes: Sequence[str], overrides: Sequence[str], account: Account, *, local: bool
+) -> list[Trial]:
+    """Checks every trial before any starts."""
+    points = parse_grid(axes)
+    specs, problems = [], []
+    for point in points:
+        try:
+            specs.append(load(path, [*overrides, *(f"{key}={value}" for key, value in point.items())], local=local))
+        except SpecError as error:
+            problems += [
+                replace(each, where="--grid") if each.where == "--set" and each.key in point else each
+                for each in error.problems
+            ]
+    if problems:
+        raise SpecError(problems)
+
+    account = account.for_spec(specs[0])
+    region = None if local else account.region
+    if not local:
+        hourly_prices(account, {cluster.instance_type for spec in specs for cluster in clusters(spec)})
+    bundles, trials, warnings = {}, {}, _likely_slips(path, points[0])
+    for point, spec in zip(points, specs, strict=True):
+        places = json.dumps([spec.model_dump(include=_PLACES), spec.uses_toolkit])
+        if places not in bundles:
+            bundles[places] = pack(spec)
+        bundle = bundles[places]
+        findings = review(spec, bundle)
+        if findings.problems:
+            raise SpecError(findings.problems)
+        warnings += findings.warnings
+        settings = json.dumps([bundle.code.sha256, bundle.code.entrypoint, spec.model_dump(exclude=_PLACES)])
+        key = hashlib.sha256(settings.encode()).hexdigest()
+        worst_case = offline_plan(spec, bundle.code, region=region).cost.worst_case
+        trials[key] = Trial(point, _with_own_prefix(spec, key), bundle, key, worst_case)
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+    return list(trials.values())
+
+
+def _likely_slips(path: Path, keys: Iterable[str]) -> list[str]:
+    """A script that reads SM_HPS ignores a misspelt name, and every job of the sweep would be the same."""
+    known = file_layer(path).values.get("hyperparameters")
+    if not isinstance(known, dict):
+        return []
+    names = [key.partition(".")[2].strip("\"'") for key in keys if key.startswith("hyperparameters.")]
+    return [
+        f"--grid: the spec has no hyperparameter {name}.{meant}"
+        for name in names
+        if name not in known and (meant := did_you_mean(name, known))
+    ]
+
+
+def other_sweeps(trials: Sequence[Trial], account: Account) -> list[str]:
+    """The jobs that still run on SageMaker for a sweep of the same name, but of other code or settings."""
+    from launcher.backends.sagemaker.job import list_jobs
+
+    ours = {trial.name for trial in trials}
+    base = without_suffix(trials[0].name)
+    with suppress(ServiceError):
+        running = list_jobs(account.for_spec(trials[0].spec), contains=f"{base}-k", status="InProgress")
+        return [job.name for job in running if job.name not in ours and without_suffix(job.name) == base]
+    return []
+
+
+def _with_own_prefix(spec: JobSpec, key: str) -> JobSpec:
+    """A checkpoint prefix belongs to one run."""
+    uri = spec.checkpoints.uri
+    return respec(spec, [f"checkpoints.uri={uri.rstrip('/')}/{job_name(spec.name, key)}/"]) if uri else spec
+
+
+def run_trials(
+    trials: Sequence[Trial], run: Callable[[Trial], Job], parallel: int, stop: threading.Event
+) -> list[Trial]:
+    """In order, so that a repeated sweep meets its running jobs before it starts new ones, and the cap holds."""
+    for trial in trials:
+        # Now, because a sweep takes hours and its owner goes on editing.
+        trial.bundle.archive()
+    results = list(trials)
+    waiting, turn = iter(enumerate(trials)), threading.Lock()
+
+    def work() -> None:
+        while not stop.is_set():
+            with turn:
+                index, trial = next(waiting, (0, None))
+            if trial is None:
+                return
+            try:
+                status = run(trial).status()
+                results[index] = replace(trial, status=status)
+                log.info("%s: %s", status.name, status.status)
+            except (LaunchError, OSError) as error:
+                results[index] = replace(trial, error=error)
+                # Its job may still run, so starting another could break the cap.
+                stop.set()
+
+    # Daemons, so that Ctrl-C can leave jobs on SageMaker running.
+    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(parallel, len(trials)))]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return results
+
+
+def on_sagemaker(account: Account) -> Callable[[Trial], Job]:
+    from launcher.backends.sagemaker.fallback import follow_run
+
+    # One at a time: the first uploads the bundle for all, and CreateTrainingJob has a rate limit.
+    submitting = threading.Lock()
+
+    def run(trial: Trial) -> Job:
+        with submitting:
+            job = _submit_once(trial, account.for_spec(trial.spec))
+        return follow_run(job)
+
+    return run
+
+
+def _submit_once(trial: Trial, account: Account) -> Job:
+    """Not `submit`, which would pack the source as it is by now."""
+    from launcher.backends.sagemaker.job import SageMakerJob
+    from launcher.backends.sagemaker.submit import Draft
+
+    if (job := SageMakerJob(account, trial.name)).exists():
+        log.info("%s exists, so nothing new was started.", job.name)
+        remember(job.name, account.region, account.profile)
+        return job
+    draft = Draft.of(account, trial.spec, trial.bundle.code, trial.name)
+    draft = draft.with_context(baked=trial.spec.image.needs_build)
+    return draft.send(draft.plan(), trial.bundle, repeatable=True)
+
+
+def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
+    from launcher.backends.local.job import LocalJob, local_names
+    from launcher.backends.local.runner import Runner, resume_local
+
+    def run(trial: Trial) -> Job:
+        namesakes = (LocalJob(name) for name in local_names() if without_suffix(name) == without_suffix(trial.name))
+        earlier = [job for job in namesakes if job._record().run == trial.name]
+        if not earlier:
+            runner = Runner(trial.spec, trial.bundle.code, engine=engine, exact_image=False, account=account)
+            return runner.run(runner.plan(name=trial.name))
+        job = max(earlier, key=lambda each: each._describe().created or 0)
+        job.wait()
+        return resume_local(job, account=account) if job._was_cut_short() else job
+
+    return run
+
+
+def ranked(trials: Sequence[Trial], metric: str | None, maximize: bool | None) -> tuple[str | None, list[Trial]]:
+    """Best first, and those that did not complete last. Gives the metric too."""
+    seen = sorted({name for trial in trials if trial.status for name in trial.status.metrics})
+    if metric and metric not in seen:
+        log.warning(
+            "no job logged %s. They logged: %s.%s", metric, ", ".join(seen) or "nothing", did_you_mean(metric, seen)
+        )
+    metric = metric or min(seen, key=_unusualness, default=None)
+    if maximize is None:
+        maximize = not _LOWER_IS_BETTER.search(_words(metric or ""))
+    if metric in seen:
+        log.info("Ranked by %s, %s first.", metric, "highest" if maximize else "lowest")
+
+    def place(trial: Trial) -> tuple[bool, float]:
+        completed = trial.status is not None and trial.status.status == "Completed"
+        value = trial.status.metrics.get(metric or "", math.nan) if trial.status else math.nan
+        return not completed, (-value if maximize else value) if math.isfinite(value) else math.inf
+
+    return metric, sorted(trials, key=place)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]", " ", name.lower())
+
+
+def _unusualness(name: str) -> tuple[bool, ...]:
+    """A measure of quality before all else, then held-out data before training data, then a score before a loss."""
+    words = _words(name)
+    score, loss = _SCORE.search(words), _LOWER_IS_BETTER.search(words)
+    return not (score or loss), "train" in words, not score, not _HELD_OUT.search(words)

@@ -1,0 +1,84 @@
+import math
+import tracemalloc
+from types import SimpleNamespace
+
+from launcher.analysis.curves import Curve, Curves
+from launcher.analysis.history import read_history
+from launcher.analysis.timeline import attempts
+from launcher.contract.events import CheckpointEvent, LoopEvent
+from launcher.jobs.logs import LogLine
+from launcher.jobs.status import Phase, Status
+
+
+def read(*attempts, regexes=None):
+    curves = Curves()
+    curves.start_job(regexes or {})
+    for texts in attempts:
+        curves.start_attempt()
+        for text in texts:
+            curves.add(LogLine(0, "algo-1", text))
+    return {name: [(point.step, point.value) for point in curve] for name, curve in curves.by_name.items()}
+
+
+def test_steps_replayed_after_an_interruption_count_once_with_their_later_value():
+    first = [f"[rank 0] metrics: step={step} loss=1" for step in (1, 2, 3, 4)]
+    second = [f"[rank 0] metrics: step={step} loss=2" for step in (3, 4, 5)]
+    assert read(first, second) == {"loss": [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]}
+
+
+def test_a_regex_metric_that_every_rank_prints_counts_once():
+    texts = [f"[rank {rank}] Step {step}: loss={step / 10}, lr=1" for step in (10, 20) for rank in (0, 1)]
+    assert read(texts, texts[2:], regexes={"loss": r"loss=(\S+)"}) == {"loss": [(10, 1.0), (20, 2.0)]}
+
+
+def test_without_steps_points_are_numbered_and_words_are_passed_over():
+    assert read(["acc=0.5", "acc=n/a"], ["acc=0.7"], regexes={"acc": r"acc=(\S+)"}) == {"acc": [(0, 0.5), (1, 0.7)]}
+
+
+def test_a_step_that_starts_again_with_each_epoch_counts_on_and_loses_nothing():
+    def epochs(*values):
+        return [f"epoch {value} step {step} loss={value}" for value in values for step in (10, 20)]
+
+    points = read(epochs(1, 2), epochs(3), regexes={"loss": r"loss=(\S+)"})["loss"]
+    assert points == [(10, 1), (20, 1), (30, 2), (40, 2), (50, 3), (60, 3)]
+
+
+def test_a_time_per_step_is_no_step_and_a_group_may_match_nothing():
+    texts = ["sec/step: 7 loss=1", "step 9.5 s loss=2", "loss="]
+    assert read(texts, regexes={"loss": r"loss=(\d)?"}) == {"loss": [(0, 1), (1, 2)]}
+
+
+def test_replayed_steps_count_once_without_launchs_supervisor():
+    phases = [Phase(name, at) for at, name in enumerate(("Training", "Interrupted", "Downloading", "Training"))]
+    log = [LogLine(at, "algo-1", f"metrics: step={step} loss={at}") for at, step in ((0, 1), (0, 2), (4, 2), (4, 3))]
+    status = Status("job", "sagemaker", "Completed", phases=phases)
+    job = SimpleNamespace(_record=lambda: None, _metric_regexes=dict, _log=lambda: log, _describe=lambda: status)
+    assert [(point.step, point.value) for point in read_history(job).curves["loss"]] == [(1, 0), (2, 4), (3, 4)]
+
+
+def test_thinning_keeps_a_spike_and_both_ends_in_bounded_memory():
+    curve = Curve()
+    for step in range(300_000):
+        curve.append(step, 0, {123_457: 99.0, 5: math.nan}.get(step, 1.0))
+    tracemalloc.start()
+    points = curve.thinned(100)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(points) <= 102 and peak < 4_000_000
+    assert {(0, 1), (123_457, 99), (299_999, 1)} <= {(point.step, point.value) for point in points}
+
+
+def test_billed_time_is_split_into_start_up_training_saving_and_redone_work():
+    phases = {0: "Starting", 100: "Downloading", 110: "Training", 200: "Interrupted", 201: "Starting"}
+    phases |= {300: "Downloading", 310: "Training", 400: "Uploading", 405: "Completed"}
+    status = Status("job", "sagemaker", "Completed", phases=[Phase(name, at) for at, name in phases.items()])
+    events = [
+        (120, LoopEvent(0, 100, 8, 1, False)),
+        (150, CheckpointEvent(30, 2)),
+        # Taken, but not stored before the hosts went.
+        (190, CheckpointEvent(70, 2)),
+        (330, LoopEvent(30, 100, 8, 1, True)),
+        (380, CheckpointEvent(80, 3)),
+    ]
+    parts = [(each.startup, each.training, each.saving, each.redone) for each in attempts(status, events)]
+    assert parts == [(20, 28, 2, 50), (30, 67, 8, 0)]

@@ -1,0 +1,231 @@
+"""A table of injected faults, each with the kind that `launch why` must give."""
+
+import re
+
+import pytest
+
+from common.errors import DataError
+from launcher.analysis.advice import advice_for
+from launcher.analysis.diagnosis import diagnose
+from launcher.analysis.kinds import of_failure
+from launcher.contract.events import Failure
+from launcher.workflows.find import find_job
+from tests.support.cloud import foreign_job, submitted
+from tests.support.command import launch, launch_json, write_project
+from tests.support.local_runs import launching, plain_project, run, until
+
+FAULTS = {
+    "none": ("none", "print('fine')", ""),
+    "a bug": ("script", "print('warning ' * 700)\n1 / 0", "--from-job"),
+    "a bad flag": ("script", "import argparse\nargparse.ArgumentParser().parse_args(['--x'])", "Mend"),
+    "a caught traceback first": (
+        "script",
+        "import traceback\ntry: import nope\nexcept Exception: traceback.print_exc()\n{}['k']",
+        "",
+    ),
+    "a missing module": ("import", "import no_such_package.part", "provides no_such_package to `requirements`"),
+    "a missing channel": ("data", "import os\nos.environ['SM_CHANNEL_TRAINING']", "SM_CHANNEL_TRAINING"),
+    "a missing file": ("data", "open('labels.csv')", "`inputs`"),
+    "a missing output folder": ("script", "import os\nopen(os.environ['SM_MODEL_DIR'] + '/a/b', 'w')", "Mend"),
+    "a damaged archive": ("data", "import gzip\ngzip.open(__file__).read()", "`inputs`"),
+    "a huge allocation": ("host-memory", "bytearray(1 << 46)", "more memory"),
+    "a full disk": ("disk", "open('/dev/full', 'wb', 0).write(b'x')", "resources.volume_gb"),
+    "a closed port": ("network", "import socket\nsocket.create_connection(('127.0.0.1', 9))", "resume"),
+    "a forbidden file": ("permission", "import os\nos.execv(__file__, ['x'])", "owner"),
+    "a loss that the script checks": ("non-finite", "raise RuntimeError('Loss is nan, stopping')", "learning rate"),
+    "a crash in native code": ("unknown", "import ctypes\nctypes.string_at(0)", "Native code"),
+    # No GPU is needed to raise what torch raises when one is full.
+    "a full GPU": (
+        "gpu-memory",
+        "class OutOfMemoryError(RuntimeError): pass\nraise OutOfMemoryError('CUDA out of memory.')",
+        "--set scaling.device_batch=4",
+    ),
+}
+
+
+@pytest.mark.parametrize(("kind", "script", "advice"), FAULTS.values(), ids=FAULTS)
+def test_a_real_process_with_a_fault(tmp_path, kind, script, advice):
+    found = diagnose(run(plain_project(tmp_path, script, "scaling: {global_batch: 16, device_batch: 8}")))
+    assert (found.kind, advice in found.advice) == (kind, True), found
+    if kind != "none":
+        assert (found.rank, found.host) == (0, "algo-1")
+
+
+def test_the_first_real_failure_leads_and_knock_on_errors_are_set_aside(tmp_path):
+    script = """\
+import torch
+from launcher import runtime
+job = runtime.init()
+model = job.wrap(torch.nn.Linear(1, 1))
+for step in job.loop(torch.utils.data.TensorDataset(torch.ones(64, 1)), steps=20, state={"model": model}):
+    for (batch,) in step:
+        if (job.rank, step.index) == (1, 3):
+            raise ValueError("[bold]\\x1b[2Jbroken")
+        step.backward(model(batch).mean())
+"""
+    spec = write_project(
+        tmp_path, "entrypoint: train.py\nresources: {instance_count: 2}\nscaling: {device_batch: 2}", train=script
+    )
+    job = run(spec)
+    found = launch_json("why", job.name)
+    assert {key: found[key] for key in ("kind", "rank", "host", "line", "knock_on")} == {
+        "kind": "script",
+        "rank": 1,
+        "host": "algo-2",
+        "line": 8,
+        "knock_on": ["rank 0"],
+    }
+    screen = launch("why", "last").stdout
+    assert screen.startswith("script: ValueError: [bold]broken (rank 1 on algo-2, train.py:8)\n")
+    assert "\x1b" not in screen and len(screen.splitlines()) <= 40
+
+
+def test_a_loss_that_becomes_nan_under_the_loop(tmp_path):
+    script = """
+        import torch
+        from launcher import runtime
+        job = runtime.init()
+        model = torch.nn.Linear(1, 1)
+        for step in job.loop(torch.utils.data.TensorDataset(torch.ones(64, 1)), steps=20, state={"model": model}):
+            for (batch,) in step:
+                step.backward(model(batch).mean() / (5 - step.index))
+    """
+    job = run(
+        plain_project(tmp_path, script, "scaling: {device_batch: 2, base_lr: 0.5}\ncheckpoints: {every: 2 steps}")
+    )
+    found = diagnose(job)
+    assert (found.kind, found.advice.endswith("scaling.base_lr=0.25")) == ("non-finite", True), found
+    assert job.status().checkpoint_step == 4
+
+
+def test_an_error_in_a_loader_worker_is_told_by_its_own_message_and_line(tmp_path):
+    script = """\
+        import torch
+        class Rows(list):
+            def __getitem__(self, index):
+                return len("SM_CHANNEL_TRAIN") / index
+        next(iter(torch.utils.data.DataLoader(Rows([0]), num_workers=1)))
+    """
+    found = diagnose(run(plain_project(tmp_path, script)))
+    assert (found.kind, found.message, found.line) == ("script", "ZeroDivisionError: division by zero", 4), found
+
+
+def test_a_local_job_whose_launch_was_killed_can_be_continued(tmp_path):
+    with launching("local", plain_project(tmp_path, "import time\ntime.sleep(9999)"), "--engine", "process") as (
+        _,
+        job,
+    ):
+        pass
+    job.wait()
+    assert (diagnose(job).kind, diagnose(job).advice) == ("stopped", f"Continue it: launch resume {job.name}")
+
+
+def test_a_host_that_sleeps_forever(tmp_path):
+    found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", "resources: {stall_timeout: 3s}")))
+    assert (found.kind, found.file, found.line) == ("stall", "train.py", 2)
+
+
+def test_a_job_that_runs_out_of_time(tmp_path):
+    spec = "resources: {max_run: 2s}\nspot: {max_wait: 3s}"
+    found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", spec)))
+    assert found.kind == "timeout" and found.advice.endswith("--set resources.max_run=4s --set spot.max_wait=5s")
+
+
+def test_a_failure_on_sagemaker_reads_the_same_from_an_empty_home(standin, tmp_path, monkeypatch):
+    job = submitted(
+        tmp_path, "resources: {instance_count: 2}", train="import os\nassert os.environ['SM_CURRENT_HOST'] == 'algo-1'"
+    )
+    job.wait()
+    monkeypatch.setenv("LAUNCH_HOME", str(tmp_path / "teammate"))
+    found = diagnose(find_job(job.name))
+    assert (found.kind, found.host, found.file, found.line) == ("script", "algo-2", "train.py", 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "reason"),
+    [
+        ("capacity", "Failed", "CapacityError: Unable to provision requested ML compute capacity."),
+        ("quota", "Failed", "ResourceLimitExceeded: The account-level service limit 'ml.p4d' is 0 Instances"),
+        ("permission", "Failed", "ClientError: Data download failed:AccessDenied (403): Access Denied"),
+        ("data", "Failed", "ClientError: Data download failed:NoSuchBucket (404)"),
+        ("host-memory", "Failed", "ClientError: Please use an instance type with more memory, or reduce the size"),
+        ("unknown", "Failed", "InternalServerError: We encountered an internal error. Please try again."),
+        ("unknown", "Failed", None),
+        ("stopped", "Stopped", None),
+    ],
+)
+def test_what_sagemaker_itself_reports(inert, tmp_path, kind, status, reason):
+    job = submitted(tmp_path)
+    inert.job(job.name).end(status, reason)
+    assert diagnose(job).kind == kind
+
+
+def test_spot_capacity_that_never_came_is_no_timeout(inert, tmp_path):
+    inert.training.no_capacity(spot=True)
+    job = submitted(tmp_path, "spot: {max_wait: 1s}\nresources: {max_run: 1s}")
+    assert (job.wait().phase, diagnose(job).kind) == ("MaxWaitTimeExceeded", "capacity")
+
+
+def test_a_choice_that_was_left_for_the_next_lacked_capacity(inert, tmp_path):
+    inert.training.no_capacity(spot=True)
+    job = submitted(tmp_path, "spot: true\nresources: {fallback: [{spot: false}]}")
+    until(lambda: diagnose(job).kind == "capacity")
+    job.stop()
+    assert (job.wait().status, diagnose(job).kind) == ("Stopped", "capacity")
+    assert f"launch wait {job.name}" in diagnose(job).advice
+
+
+def test_a_limited_wait_that_ended_as_a_plain_stop_lacked_capacity(inert, tmp_path):
+    inert.training.no_capacity(spot=False)
+    job = submitted(tmp_path, "resources: {instance_type: ml.g5.xlarge, wait: 30m}")
+    until(lambda: diagnose(job).kind == "capacity")
+    job.stop()
+    assert (job.wait().status, diagnose(job).kind) == ("Stopped", "capacity")
+
+
+def test_a_job_that_launch_did_not_submit_is_read_from_its_tracebacks(inert):
+    log = """\
+[rank0]: Traceback (most recent call last):
+[rank0]:   File "/opt/ml/code/train.py", line 30, in <module>
+[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer
+[rank1]: Traceback (most recent call last):
+[rank1]:   File "/opt/ml/code/model.py", line 12, in forward
+[rank1]:   File "/opt/venv/lib/python3.12/site-packages/torch/nn/modules/linear.py", line 125, in forward
+[rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB
+Traceback (most recent call last):
+torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
+    job = foreign_job(inert, "theirs-why")
+    for line in log.splitlines():
+        inert.logs.write("theirs-why/algo-1-1", line)
+    job.end("Failed", "AlgorithmError: ExecuteUserScriptError: ExitCode 1")
+    found = diagnose(find_job("theirs-why"))
+    assert (found.kind, found.rank, found.file, found.line, found.knock_on) == (
+        "gpu-memory",
+        1,
+        "model.py",
+        12,
+        ["rank 0"],
+    )
+    assert not re.search(r"None|\{", found.advice)
+    assert advice_for("script", "", find_job("theirs-why")._describe(), {}) == "Mend the script."
+
+
+@pytest.mark.parametrize(
+    ("type_", "message"),
+    [
+        ("RuntimeError", "there is no `train` channel, and MNIST could not be downloaded."),
+        ("LookupError", "there is no input channel 'init'."),
+        (f"{DataError.__module__}.{DataError.__name__}", "/data/a.hdf5: row 3 is damaged."),
+        ("ValueError", "drop_last leaves no step: the dataset has 12 samples and a step takes 32."),
+        ("ValueError", "a host has no samples (host 0: 5, host 1: 0)."),
+        ("ValueError", "the weights in s3://b/start.pt do not fit the model: fc.bias is missing."),
+        ("ValueError", "s3://b/start.pt is damaged, or holds more than tensors and plain values."),
+    ],
+)
+def test_the_data_errors_of_the_workloads(type_, message):
+    assert of_failure(Failure("algo-1", message, type=type_)) == "data"
+
+
+def test_weights_that_could_not_be_downloaded_are_no_fault_of_the_data():
+    message = "The backbone's weights could not be read from imagenet: <urlopen error [Errno 110] timed out>."
+    assert of_failure(Failure("algo-1", message, type="DataError")) == "network"

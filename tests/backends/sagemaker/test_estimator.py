@@ -1,0 +1,294 @@
+"""The SDK's own estimator is the oracle here. docs/sdk.md lists the differences that these tests allow."""
+
+import json
+import sys
+
+import pytest
+
+import launcher
+from launcher.aws.account import Account
+from launcher.backends.sagemaker.submit import dry_run
+from launcher.contract.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
+from launcher.contract.storage import split_s3
+from launcher.errors import SpecError, UsageError
+from launcher.workflows.prepare import load
+from tests.support.cloud import PLAIN, submitted
+from tests.support.command import REPOSITORY, launch, write_project
+
+HYPERPARAMETERS = {"epochs": 3, "amp": True, "cap": None, "widths": [8, 4], "opt": {"m": 0.9}, "note": "it's 1.10"}
+TORCHRUN = {"torch_distributed": {"enabled": True}}
+P4D = {"instance_type": "ml.p4d.24xlarge", "instance_count": 2}
+# Each case is a spec's keys, and the arguments that a user of the SDK would write for the same job.
+CASES = {
+    "plain": ({"distribution": "none"}, {}),
+    "torchrun": ({"resources": P4D}, {**P4D, "distribution": TORCHRUN}),
+    "toolkit": ({"resources": P4D, "supervisor": "toolkit"}, {**P4D, "distribution": TORCHRUN}),
+    "smddp": (
+        {"resources": P4D, "distribution": "smddp", "image": {"pytorch": "2.2"}},
+        {
+            **P4D,
+            "framework_version": "2.2.0",
+            "py_version": "py310",
+            "distribution": {"smdistributed": {"dataparallel": {"enabled": True}}},
+        },
+    ),
+    **{
+        name: (
+            {"resources": P4D, "distribution": "smp", "image": {"pytorch": "2.4"}, "model_parallel": parameters},
+            {
+                **P4D,
+                "framework_version": "2.4.1",
+                "py_version": "py311",
+                "distribution": {
+                    **TORCHRUN,
+                    "smdistributed": {"modelparallel": {"enabled": True, "parameters": parameters}},
+                },
+            },
+        )
+        for name, parameters in {"smp": {"hybrid_shard_degree": 8}, "smp without parameters": {}}.items()
+    },
+    "spot in a vpc": (
+        {
+            "distribution": "none",
+            "spot": {"max_wait": "2h"},
+            "resources": {"max_run": "1h", "volume_gb": 50},
+            "env": {"A": "b"},
+            "metrics": {"loss": r"loss=(\S+)"},
+            "aws": {"tags": {"k": "v"}, "subnets": ["subnet-1"], "security_groups": ["sg-1"], "kms_key": "alias/k"},
+        },
+        {
+            "use_spot_instances": True,
+            "max_wait": 7200,
+            "max_run": 3600,
+            "volume_size": 50,
+            "environment": {"A": "b"},
+            "metric_definitions": [{"Name": "loss", "Regex": r"loss=(\S+)"}],
+            "tags": [{"Key": "k", "Value": "v"}],
+            "subnets": ["subnet-1"],
+            "security_group_ids": ["sg-1"],
+            "output_kms_key": "alias/k",
+            "volume_kms_key": "alias/k",
+        },
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def account(module_standin):
+    """Shared, like the session, because each takes a second to load its service models."""
+    return Account()
+
+
+@pytest.fixture(scope="module")
+def session(account):
+    from launcher.backends.sagemaker.sdk.arguments import plain_session
+
+    return plain_session(account)
+
+
+@pytest.fixture
+def project(standin, tmp_path):
+    standin.client("s3").put_object(Bucket=standin.bucket, Key="train/a", Body=b"a")
+    return write_project(tmp_path, "entrypoint: train.py\ninputs: {train: 's3://${bucket}/train/'}\n")
+
+
+def channel_names(request):
+    return [channel["ChannelName"] for channel in request["InputDataConfig"]]
+
+
+def without_documented_differences(request):
+    request = json.loads(json.dumps(request))
+    request["InputDataConfig"] = [
+        each for each in request["InputDataConfig"] if each["ChannelName"] not in HIDDEN_CHANNELS
+    ]
+    places = {
+        "ContainerEntrypoint": request["AlgorithmSpecification"],
+        "sagemaker_submit_directory": request["HyperParameters"],
+        **dict.fromkeys(("CheckpointConfig", "DebugHookConfig", "ProfilerConfig"), request),
+    }
+    for name, place in places.items():
+        assert f"`{name}`" in (REPOSITORY / "docs/sdk.md").read_text()
+        place.pop(name, None)
+    return request
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_request_is_the_sdks_apart_from_the_documented_list(inert, account, session, project, case):
+    from sagemaker.inputs import TrainingInput
+    from sagemaker.pytorch import PyTorch
+
+    from launcher.backends.sagemaker.sdk.arguments import channels, estimator_for
+
+    keys, arguments = CASES[case]
+    data = f"s3://{inert.bucket}/train/"
+    inputs = {"train": data, "shards": {"uri": data, "mode": "FastFile", "sharded": True}}
+    common = {"entrypoint": "train.py", "image": {"pytorch": "2.8"}, "hyperparameters": HYPERPARAMETERS}
+    project.write_text(json.dumps({**common, "inputs": inputs, **keys}))
+    ours = dry_run(load(project), account=account)[0]
+    inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record_uri)[1], Body=b"")
+    inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record.bundle_uri)[1], Body=b"")
+
+    defaults = {
+        "instance_type": "ml.m5.xlarge",
+        "instance_count": 1,
+        "framework_version": "2.8.0",
+        "py_version": "py312",
+    }
+    PyTorch(
+        "train.py",
+        source_dir=str(project.parent),
+        role=inert.role,
+        output_path=f"s3://{inert.bucket}/launch/jobs",
+        hyperparameters=dict(HYPERPARAMETERS),
+        sagemaker_session=session,
+        **defaults | arguments,
+    ).fit(
+        {"train": data, "shards": TrainingInput(data, distribution="ShardedByS3Key", input_mode="FastFile")},
+        job_name=ours.name,
+        wait=False,
+    )
+    assert without_documented_differences(ours.request) == without_documented_differences(inert.job(ours.name).request)
+
+    estimator = estimator_for(PyTorch, load(project), ours, session)
+    through_sdk = f"{ours.name}-2"
+    estimator.fit(channels(ours), job_name=through_sdk, wait=False)
+    assert json.loads(json.dumps(inert.job(through_sdk).request).replace(through_sdk, ours.name)) == ours.request
+
+
+def test_submit_sdk_prints_the_name_alone_and_the_job_runs(standin, tmp_path):
+    spec = write_project(tmp_path, PLAIN + "args: [--fast]\n", train="import sys; print('argv', sys.argv[1:])")
+    name = launch("submit", spec, "--sdk").stdout.removesuffix("\n")
+    assert standin.job(name).wait() == "Completed"
+    assert "argv ['--fast']" in standin.job(name).text()
+
+
+def test_aws_refusals_through_the_sdk_are_launchs_own_errors(inert, account, tmp_path):
+    inert.exceed_quota(limit=0)
+    with pytest.raises(launcher.LaunchError, match="Service Quotas"):
+        submitted(tmp_path, account=account, sdk=True)
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("resources.fallback=[{instance_type: ml.m5.2xlarge}]", "resources.fallback"),
+        ("resources.fallback=[{spot: true}]", "resources.fallback"),
+        ("aws.request.OutputDataConfig.CompressionType=NONE", "aws.request.OutputDataConfig.CompressionType"),
+    ],
+)
+def test_what_an_estimator_cannot_send_is_refused(standin, session, project, override, key):
+    with pytest.raises(SpecError) as refused:
+        launcher.to_estimator(project, [override], session=session)
+    assert [problem.key for problem in refused.value.problems] == [key]
+
+
+def test_without_the_sdk_the_error_names_the_extra(project, monkeypatch):
+    monkeypatch.delitem(sys.modules, "launcher.backends.sagemaker.sdk", raising=False)
+    monkeypatch.setitem(sys.modules, "sagemaker.pytorch", None)
+    with pytest.raises(UsageError, match="extra `sdk`"):
+        launcher.to_estimator(project)
+
+
+def test_without_the_sdk_submit_uploads_nothing(inert, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "launcher.backends.sagemaker.sdk", raising=False)
+    monkeypatch.setitem(sys.modules, "sagemaker.pytorch", None)
+    with pytest.raises(UsageError, match="extra `sdk`"):
+        submitted(tmp_path, sdk=True)
+    assert not inert.made("s3:Put*")
+
+
+def test_each_fit_is_a_job_of_its_own_with_the_estimators_changes(standin, project):
+    from sagemaker.pytorch import PyTorch
+
+    (project.parent / "train.py").write_text("import sys; print('argv', sys.argv[1:])")
+    estimator = launcher.to_estimator(project, ["distribution=none", "hyperparameters.lr=0.1"])
+    assert isinstance(estimator, PyTorch) and list(estimator.inputs) == ["train"]
+    assert not standin.made("s3:Put*")
+
+    estimator.fit(wait=False)
+    estimator.set_hyperparameters(lr=0.2)
+    estimator.fit({"more": f"s3://{standin.bucket}/train/"}, wait=False)
+    first, second = (standin.job(job.name) for job in estimator.jobs)
+    assert (first.wait(), second.wait()) == ("Completed", "Completed")
+    assert "argv ['--lr', '0.1']" in first.text() and "argv ['--lr', '0.2']" in second.text()
+    assert {"train", "more"} < set(channel_names(second.request))
+    assert first.request["CheckpointConfig"] != second.request["CheckpointConfig"]
+    assert launcher.find_job("last")._record().name == second.name
+
+
+@pytest.mark.parametrize("pytorch", ["2.8", "2.14"])
+def test_the_sdk_attaches_to_a_job_that_launch_submitted(inert, account, session, tmp_path, pytorch):
+    from sagemaker.pytorch import PyTorch
+
+    keys = f"image: {{pytorch: '{pytorch}'}}\nhyperparameters: {json.dumps(HYPERPARAMETERS)}\n"
+    name = submitted(tmp_path, keys, account=account).name
+    inert.job(name).end()
+    attached = PyTorch.attach(name, session)
+    assert attached.entry_point == "train.py"
+    assert attached.model_data == f"s3://{inert.bucket}/launch/jobs/{name}/output/model.tar.gz"
+    assert {key: json.loads(attached.hyperparameters()[key]) for key in HYPERPARAMETERS} == HYPERPARAMETERS
+
+
+def tuning_definition(standin, estimator):
+    from sagemaker.tuner import ContinuousParameter, HyperparameterTuner
+
+    operation = "sagemaker:CreateHyperParameterTuningJob"
+    standin.reply(operation, {"HyperParameterTuningJobArn": "arn"})
+    ranges = {"lr": ContinuousParameter(0.1, 1)}
+    HyperparameterTuner(estimator, "loss", ranges, estimator.metric_definitions).fit(estimator.inputs, wait=False)
+    return standin.made(operation)[0].parameters["TrainingJobDefinition"]
+
+
+def test_a_tuners_trial_runs_under_our_supervisor_though_it_has_no_entrypoint(standin, session, project):
+    (project.parent / "train.py").write_text("import sys; print('argv', sys.argv[1:])")
+    overrides = ["distribution=none", "hyperparameters.lr=0.1", "args=['${channel:train}']", r"metrics.loss=loss=(\S+)"]
+    estimator = launcher.to_estimator(project, overrides, session=session)
+    definition = tuning_definition(standin, estimator)
+    assert channel_names(definition) == ["train", RECORD_CHANNEL]
+    assert "CheckpointConfig" not in definition
+
+    # What SageMaker makes of that definition for one trial.
+    tuned = {"lr": "0.25", "_tuning_objective_metric": "loss"}
+    standin.client("sagemaker").create_training_job(
+        TrainingJobName=f"trial-{standin.bucket}",
+        HyperParameters=definition.pop("StaticHyperParameters") | tuned,
+        ResourceConfig={"InstanceType": "ml.m5.xlarge", "InstanceCount": 1, "VolumeSizeInGB": 30},
+        **{key: value for key, value in definition.items() if "ResourceConfig" not in key},
+    )
+    trial = standin.job(f"trial-{standin.bucket}")
+    assert trial.wait() == "Completed", trial.text()
+    assert "[rank 0] argv ['--lr', '0.25', '" in trial.text() and "input/data/train']" in trial.text()
+
+    standin.training.run_jobs = False
+    estimator.fit(wait=False)
+    request = standin.job(estimator.latest_training_job.name).request
+    assert request["HyperParameters"]["sagemaker_program"] == '"train.py"'
+    assert "ContainerEntrypoint" in request["AlgorithmSpecification"] and "CheckpointConfig" in request
+
+
+def test_trials_may_not_share_a_checkpoint_prefix(standin, session, project):
+    overrides = ["checkpoints.uri=s3://${bucket}/one/", r"metrics.loss=loss=(\S+)"]
+    with pytest.raises(SpecError, match=r"checkpoints\.uri"):
+        tuning_definition(standin, launcher.to_estimator(project, overrides, session=session))
+
+
+def test_each_execution_of_a_pipeline_gets_its_own_checkpoints(standin, session, project):
+    from sagemaker.workflow.parameters import ParameterInteger
+    from sagemaker.workflow.pipeline import Pipeline
+    from sagemaker.workflow.pipeline_context import PipelineSession
+    from sagemaker.workflow.steps import TrainingStep
+
+    session = PipelineSession(session.boto_session, default_bucket=standin.bucket)
+    estimator = launcher.to_estimator(project, session=session)
+    estimator.instance_count = hosts = ParameterInteger("hosts", 2)
+    with pytest.warns(UserWarning, match="PipelineSession"):
+        step = TrainingStep("train", step_args=estimator.fit())
+    pipeline = Pipeline("nightly", [hosts], steps=[step], sagemaker_session=session)
+    request = json.loads(pipeline.definition())["Steps"][0]["Arguments"]
+
+    assert not standin.made("sagemaker:Create*")
+    assert request["ResourceConfig"]["InstanceCount"] == {"Get": "Parameters.hosts"}
+    assert {"Get": "Execution.PipelineExecutionId"} in request["CheckpointConfig"]["S3Uri"]["Std:Join"]["Values"]
+    assert "ContainerEntrypoint" in request["AlgorithmSpecification"]
+    stored = {f"s3://{standin.bucket}/{key}" for key in standin.keys("launch/")}
+    assert {each["DataSource"]["S3DataSource"]["S3Uri"] for each in request["InputDataConfig"][1:]} == stored

@@ -1,0 +1,117 @@
+import json
+import subprocess
+
+import pytest
+
+from launcher.backends.local.job import local_names
+from launcher.errors import UsageError
+from launcher.jobs.status import Status
+from launcher.workflows.sweep import Trial, parse_grid, ranked
+from tests.support.cloud import PLAIN
+from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.local_runs import launching, plain_project, printed, until
+
+SCRIPT = """
+    import json, os, time
+    x = json.loads(os.environ["SM_HPS"])["x"]
+    print("started", flush=True)
+    while os.path.exists(os.environ["HOLD"]):
+        time.sleep(0.05)
+    print(f"loss={(x - 2) ** 2 / x}")
+"""
+
+
+def test_a_grid_splits_only_at_its_own_commas():
+    points = parse_grid(["a=1, 2", "b=[8, 4],'x,y',it's"])
+    assert (len(points), points[:3]) == (6, [{"a": "1", "b": b} for b in ("[8, 4]", "'x,y'", "it's")])
+    for axes in (["a"], ["a=1,,2"], ["a=1", "a=2"], [f"k{n}=1,2" for n in range(60)]):
+        with pytest.raises(UsageError):
+            parse_grid(axes)
+
+
+def test_a_local_sweep_goes_on_after_its_client_died_and_ranks_the_jobs(tmp_path):
+    (hold := tmp_path / "hold").touch()
+    spec = plain_project(tmp_path / "project", SCRIPT, f"env: {{HOLD: {hold}}}\nmetrics: {{loss: 'loss=(\\S+)'}}")
+    command = ["sweep", spec, "--local", "--engine", "process", "--grid", "hyperparameters.x=1,0,2"]
+    with launching(*command) as (_, first):
+        printed(first, "started")
+    until(lambda: first._describe().has_ended)
+    hold.unlink()
+
+    result = launch_json(*command, "--parallel", 2, expect=1)
+    assert [(job["settings"]["hyperparameters.x"], job["status"]) for job in result["jobs"]] == [
+        ("2", "Completed"),
+        ("1", "Completed"),
+        ("0", "Failed"),
+    ]
+    before = local_names()
+    assert launch(*command, "--maximize", expect=1).stdout.splitlines()[1].split()[2:5] == ["1", "1", "Completed"]
+    assert local_names() == before and len(before) == 4
+
+
+def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clients(inert, tmp_path):
+    text = "name: grid\nresources: {hourly_price: 2, max_run: 58m}\ncheckpoints:\n  uri: s3://${bucket}/runs/\n"
+    command = ["sweep", write_project(tmp_path, PLAIN + text), "--grid", "hyperparameters.x=1,2,3", "--parallel", "2"]
+
+    def jobs():
+        return [job for name, job in list(inert.training.jobs.items()) if name.startswith("grid-")]
+
+    with subprocess.Popen([*LAUNCH, *command], stderr=subprocess.PIPE, text=True) as client:
+        assert client.stderr.readline() == "3 jobs, 2 at a time, worst-case cost: $6.00.\n"
+        until(lambda: len(jobs()) == 2)
+        client.kill()
+    assert "still run" not in launch(*command, "--dry-run").stderr
+    changed = launch(*command, "--dry-run", "--set", "env.A=b").stderr
+    assert all(job.name in changed.partition("still run")[2] for job in jobs())
+    with subprocess.Popen(
+        [*LAUNCH, *command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as client:
+        until(lambda: "nothing new was started" in client.stderr.readline())
+        assert len(jobs()) == 2
+        (tmp_path / "train.py").write_text("edited while the sweep runs")
+        jobs()[0].end()
+        until(lambda: len(jobs()) == 3)
+        for job in jobs():
+            job.end()
+        result = json.loads(client.communicate()[0])
+    assert sorted(job["name"] for job in result["jobs"]) == sorted(job.name for job in jobs())
+    assert len({job.request["CheckpointConfig"]["S3Uri"] for job in jobs()}) == 3
+    assert sum("/bundles/" in call.path for call in inert.made("s3:PutObject")) == 1
+
+
+def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
+    done = launch("sweep", plain_project(tmp_path, ""), "--local", "--grid", "scaling.device_batch=1,zero", expect=2)
+    assert "--grid: scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
+
+
+def test_a_misspelt_hyperparameter_in_the_grid_gets_a_warning(tmp_path):
+    spec = plain_project(tmp_path, "", "hyperparameters: {dropout: 0, seed: 1}")
+    grid = [f"--grid=hyperparameters.{name}=1,2" for name in ("droput", "seed", "width")]
+    warnings = [
+        line for line in launch("sweep", spec, "--local", "--dry-run", *grid).stderr.splitlines() if ":" in line
+    ]
+    assert warnings == ["warning: --grid: the spec has no hyperparameter droput. Did you mean dropout?"]
+
+
+def test_a_local_sweep_runs_the_code_that_it_began_with(tmp_path):
+    script = f"print('loss=1')\nopen({str(tmp_path / 'train.py')!r}, 'w').write('print(\"loss=2\")')"
+    spec = plain_project(tmp_path, script, "metrics: {loss: 'loss=(.)'}")
+    result = launch_json("sweep", spec, "--local", "--engine", "process", "--grid", "env.X=a,b")
+    assert [job["metrics"] for job in result["jobs"]] == [{"loss": 1}, {"loss": 1}]
+
+
+@pytest.mark.parametrize(
+    ("names", "metric", "best"),
+    [
+        ("epoch loss val_loss", "val_loss", 1),
+        ("loss train_accuracy val_accuracy", "val_accuracy", 2),
+        ("train_acc val_loss", "val_loss", 1),
+        ("accuracy test_loss lr", "accuracy", 2),
+        ("epoch grad_accum eval_wer", "eval_wer", 1),
+        ("Loss box_ap box_ap50", "box_ap", 2),
+    ],
+)
+def test_the_default_ranking_prefers_held_out_scores_and_knows_their_direction(names, metric, best):
+    statuses = [Status("job", "local", "Completed", metrics=dict.fromkeys(names.split(), value)) for value in (1, 2)]
+    chosen, order = ranked([Trial({}, None, None, "", None, status) for status in statuses], None, None)
+    assert (chosen, order[0].status.metrics[chosen]) == (metric, best)
