@@ -9,15 +9,14 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from launcher.api import find_job, run_local, submit
+    from launcher.api import Job, find_job, run_local, submit
     from launcher.errors import LaunchError
-    from launcher.jobs.job import Job
     from launcher.workflows.estimator import to_estimator
 
 __all__ = ["Job", "LaunchError", "find_job", "run_local", "submit", "to_estimator"]
 
 # Loaded on first use, so that `launch --help` and a training script pay for none of them.
-_HOMES = {"Job": "jobs.job", "LaunchError": "errors", "to_estimator": "workflows.estimator"}
+_HOMES = {"LaunchError": "errors", "to_estimator": "workflows.estimator"}
 
 
 def __getattr__(name: str) -> object:

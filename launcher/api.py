@@ -1,16 +1,60 @@
-"""The functions that `launcher` offers. They take only plain values, so the layers below stay free to change."""
+"""What `launcher` offers. It takes only plain values, so the layers below stay free to change."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from launcher.aws.account import Account
-from launcher.backends.local import runner as local
-from launcher.backends.sagemaker import submit as submission
-from launcher.jobs.job import Job
-from launcher.workflows import find
+from launcher.backends.local.backend import LocalBackend
+from launcher.backends.sagemaker.backend import SageMakerBackend
+from launcher.jobs.logs import LogLine
+from launcher.jobs.run import Run
+from launcher.jobs.status import Status
+from launcher.workflows.find import find_run
 from launcher.workflows.prepare import load
+from launcher.workflows.start import start
+
+
+class Job:
+    """A job that exists. `stop` and `fetch` follow its run through a fallback; all else is of this one job."""
+
+    def __init__(self, run: Run) -> None:
+        self.name = run.job.name
+        self._run = run
+
+    def __repr__(self) -> str:
+        return f"<{self._run.backend.name} job {self.name}>"
+
+    def status(self) -> Status:
+        """The state now, with the last metrics and the last stored checkpoint. Does not block."""
+        return self._run.job.status()
+
+    def wait(self, on_change: Callable[[Status], None] | None = None) -> Status:
+        """Blocks until the job has ended. `on_change` is told each new phase."""
+        return self._run.job.wait(on_change)
+
+    def stop(self) -> Status:
+        """Asks the job to save and stop. Does not block, and is safe to repeat."""
+        return self._run.latest().stop()
+
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        since: float | None = None,
+        host: str | None = None,
+        rank: int | None = None,
+        grep: str | None = None,
+        raw: bool = False,
+    ) -> Iterator[LogLine]:
+        """The lines of all hosts in time order. With `follow` it blocks until the job has ended."""
+        return self._run.job.logs(follow=follow, tail=tail, since=since, host=host, rank=rank, grep=grep, raw=raw)
+
+    def fetch(self, folder: str | Path) -> list[Path]:
+        """Unpacks the artifacts into `folder`/model and `folder`/output, and returns those that exist."""
+        return self._run.latest().fetch(folder)
 
 
 def submit(
@@ -22,14 +66,16 @@ def submit(
     profile: str | None = None,
 ) -> Job:
     """Sends the job to SageMaker and returns at once. `overrides` are `--set`'s `key=value` texts."""
-    return submission.submit(load(spec, overrides), account=Account(region, profile), idempotency_key=idempotency_key)
+    backend = SageMakerBackend(Account(region, profile))
+    return Job(Run(backend, start(backend, load(spec, overrides), idempotency_key)))
 
 
 def run_local(spec: str | Path, overrides: Sequence[str] = (), *, engine: str = "auto") -> Job:
     """Runs the job on this machine, and blocks until it has ended, well or not."""
-    return local.run_local(load(spec, overrides, local=True), engine=engine)
+    backend = LocalBackend(Account(), engine=engine)
+    return Job(Run(backend, start(backend, load(spec, overrides, local=True))))
 
 
 def find_job(name: str, *, region: str | None = None, profile: str | None = None) -> Job:
     """The job with this name or unique prefix, or your own `last`."""
-    return find.find_job(name, Account(region, profile))
+    return Job(find_run(name, Account(region, profile)))

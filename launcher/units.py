@@ -1,4 +1,4 @@
-"""Lengths of time, as specs and messages write them."""
+"""Lengths of time and sums of money, as specs and messages write them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import re
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.2f}"
 
 
 def parse_duration(text: str) -> float:

@@ -12,7 +12,8 @@ from launcher.analysis.evidence import failures_in, last_attempt
 from launcher.contract.causes import root_cause
 from launcher.contract.events import Failure
 from launcher.errors import ServiceError
-from launcher.jobs.job import Job
+from launcher.jobs.capacity import shortage
+from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import TIME_LIMITS, Status
 
 
@@ -32,18 +33,18 @@ class Diagnosis:
     knock_on: list[str] = field(default_factory=list)  # who only lost a peer, or was ended after the failure
 
 
-def diagnose(job: Job) -> Diagnosis:
-    status = job._describe()
+def diagnose(job: TrainingJob) -> Diagnosis:
+    status = job.describe()
     spec: dict[str, Any] = {}
     failures: list[Failure] = []
     # Someone who may see only the job still gets what its failure reason says.
     with suppress(ServiceError):
-        spec = record.spec if (record := job._record()) else {}
+        spec = job.record.spec if job.record else {}
     if status.status != "Failed":
         kind, message = _without_failure(status, spec)
         return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, status, spec))
     with suppress(ServiceError):
-        failures = failures_in(last_attempt(job._log_backwards()))
+        failures = failures_in(last_attempt(job.lines_backwards()))
 
     reason = status.failure_reason or "the job failed, and no reason was recorded."
     platform_kind = kinds.of_platform(reason)
@@ -78,19 +79,11 @@ def _who(failure: Failure) -> str:
 def _without_failure(status: Status, spec: dict[str, Any]) -> tuple[str, str]:
     if status.status == "Completed":
         return "none", "The job completed."
-    trained = any(phase.name == "Training" for phase in status.phases) or bool(status.training_seconds)
-    waited = next((phase.message for phase in reversed(status.phases) if "capacity" in phase.message.lower()), None)
-    if not status.has_ended:
-        if waited and status.phases[-1].message == waited:
-            return "capacity", f"The job is waiting for capacity: {waited}"
-        return "none", f"The job has not failed: it is {status.status} ({status.phase})."
-    if waited and not trained and status.phase in TIME_LIMITS:
-        return "capacity", f"The job never got its instances ({status.phase}): {waited}"
-    before = next((each for each in reversed(status.phases) if each.name not in ("Stopping", status.phase)), None)
     may_give_up = any(spec.get("resources", {}).get(key) for key in ("wait", "fallback"))
-    if before and before.message == waited and status.phase == "Stopped" and may_give_up:
-        # That is how a client leaves one choice for the next, and how SageMaker ends a wait that has a limit.
-        return "capacity", f"The job was stopped while it waited for capacity: {waited}"
+    if message := shortage(status, may_give_up=may_give_up):
+        return "capacity", message
+    if not status.has_ended:
+        return "none", f"The job has not failed: it is {status.status} ({status.phase})."
     if status.phase in TIME_LIMITS:
         return "timeout", f"The job reached {TIME_LIMITS[status.phase]} ({status.phase})."
     return "stopped", "The job was stopped on request."

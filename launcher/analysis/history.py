@@ -1,27 +1,19 @@
-"""Reads what a job did from its log and its record: curves, attempts, and how it differs from others."""
+"""Reads what a job did from its log and its record: its curves, its attempts and its progress."""
 
 from __future__ import annotations
 
-import json
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from launcher.analysis.curves import Curve, Curves
 from launcher.analysis.timeline import TIMELINE_EVENTS, TimedEvent
 from launcher.contract.events import AttemptEvent, LoopEvent, ProgressEvent, parse_event
-from launcher.errors import NoSuchJob, UsageError
-from launcher.jobs.job import Job
+from launcher.errors import UsageError
+from launcher.jobs.job import TrainingJob
 from launcher.jobs.metrics import RECENT_LINES
+from launcher.jobs.run import lineage
 from launcher.spec.explain import did_you_mean
-from launcher.spec.origins import KeyPath, dotted
-
-log = logging.getLogger(__name__)
-
-# Places on the submitter's disk. The bundle's hash and the entrypoint's name say what they held.
-_LOCAL_PATHS = ("entrypoint", "source", "include", "requirements")
 
 
 @dataclass(frozen=True)
@@ -30,15 +22,15 @@ class RunHistory:
     events: list[TimedEvent]  # of the job alone
 
 
-def read_history(job: Job, names: Sequence[str] = ()) -> RunHistory:
+def read_history(job: TrainingJob, names: Sequence[str] = ()) -> RunHistory:
     curves = Curves()
     events: list[TimedEvent] = []
-    for each in reversed(list(_with_ancestors(job))):
-        curves.start_job(each._metric_regexes())
+    for each in lineage(job):
+        curves.start_job(each.metric_regexes())
         events = []
         # Only launch's own supervisor announces its attempts, but the platform does for every job.
-        starts = [phase.started for phase in each._describe().phases if phase.name in ("Downloading", "Training")]
-        for line in each._log():
+        starts = [phase.started for phase in each.describe().phases if phase.name in ("Downloading", "Training")]
+        for line in each.lines():
             while starts and line.time >= starts[0]:
                 del starts[0]
                 curves.start_attempt()
@@ -60,48 +52,8 @@ def read_history(job: Job, names: Sequence[str] = ()) -> RunHistory:
     return RunHistory({name: found[name] for name in names} or found, events)
 
 
-def _with_ancestors(job: Job) -> Iterator[Job]:
-    while True:
-        yield job
-        record = job._record()
-        if not record or not record.parent:
-            return
-        try:
-            job = job._sibling(record.parent)
-            job._describe()
-        except NoSuchJob:
-            log.warning("%s, which this job continues, is gone, and its metrics with it.", record.parent)
-            return
-
-
-def latest_progress(job: Job) -> LoopEvent | ProgressEvent | None:
+def latest_progress(job: TrainingJob) -> LoopEvent | ProgressEvent | None:
     """The runtime's last word on throughput, unless the job has been restarted since."""
-    events = (parse_event(line.text) for line in islice(job._log_backwards(), RECENT_LINES))
+    events = (parse_event(line.text) for line in islice(job.lines_backwards(), RECENT_LINES))
     latest = next((event for event in events if isinstance(event, ProgressEvent | LoopEvent | AttemptEvent)), None)
     return None if isinstance(latest, AttemptEvent) else latest
-
-
-def differences(jobs: Sequence[Job]) -> dict[str, list[Any]]:
-    """Each setting that is not the same in all the jobs, with its value in each."""
-    settings = [_settings(job) for job in jobs]
-    rows = {key: [each.get(key) for each in settings] for job in settings for key in job}
-    return {key: values for key, values in rows.items() if len(set(map(json.dumps, values))) > 1}
-
-
-def _settings(job: Job) -> dict[str, Any]:
-    record = job._record()
-    if record is None:
-        return dict(_flat(job._foreign_settings(), ()))
-    code = record.code
-    revision = code.git_revision and code.git_revision[:12] + " (with changes)" * code.git_dirty
-    spec = {key: value for key, value in record.spec.items() if key not in _LOCAL_PATHS}
-    packed = {"entrypoint": code.entrypoint, "requirements": code.requirements, "revision": revision}
-    return dict(_flat(spec, ())) | packed | {"bundle": code.sha256[:12], "image": record.image}
-
-
-def _flat(values: Mapping[str, Any], path: KeyPath) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and (value or (*path, key) != ("spot",)):
-            yield from _flat(value, (*path, key))
-        else:
-            yield dotted((*path, key)), True if value == {} else value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from launcher.contract.events import Failure
+from launcher.jobs.capacity import CAPACITY_ERROR
 
 # In order: the first that matches decides.
 _OF_ERRORS = {
@@ -29,7 +30,7 @@ _OF_ERRORS = {
 }
 _OF_PLATFORM = {
     "stopped": r"^the launch process that ran this job was killed",
-    "capacity": r"^CapacityError|Insufficient capacity",
+    "capacity": rf"^{CAPACITY_ERROR}|Insufficient capacity",
     "quota": r"^(ClientError: )?ResourceLimitExceeded|account-level service limit",
     "host-memory": r"Please use an instance type with more memory|Out of Memory\. Please use a larger instance",
     "disk": r"^ClientError: .*(No space left|[Nn]ot enough (disk )?space|[Ii]nsufficient disk space|volume size)",

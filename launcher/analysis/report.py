@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
+from launcher.analysis.comparison import comparison, differences
 from launcher.analysis.curves import Point
-from launcher.analysis.history import differences, read_history
+from launcher.analysis.history import read_history
 from launcher.analysis.timeline import AttemptTimes, attempts
-from launcher.cli.render import comparison
-from launcher.jobs.job import Job
+from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import Status
 from launcher.units import format_duration
 
@@ -21,7 +21,7 @@ _POINTS = 600
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _RIGHT = 480, 220, 62, 10, 24, 28
 
 
-def page(jobs: Sequence[Job]) -> str:
+def page(jobs: Sequence[TrainingJob]) -> str:
     statuses = [job.status() for job in jobs]
     lines: dict[str, dict[int, list[Point]]] = {}
     timelines = []

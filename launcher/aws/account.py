@@ -26,9 +26,9 @@ class Account:
 
     def __init__(self, region: str | None = None, profile: str | None = None) -> None:
         self.profile = profile
-        self._given_region = region
-        self._spec_region: str | None = None
-        self._spec_bucket: str | None = None
+        self.given_region = region
+        self.spec_region: str | None = None
+        self.spec_bucket: str | None = None
         # Shared with the copies that `for_spec` makes, so that a sweep builds each client once.
         self._known: dict[tuple[str, ...], Any] = {}
         self._locks: dict[tuple[str, ...], threading.Lock] = {}
@@ -37,13 +37,13 @@ class Account:
     def for_spec(self, spec: JobSpec) -> Account:
         """This account with the spec's `aws.region`, unless a region was given, and its `aws.bucket`."""
         account = copy.copy(self)
-        account._spec_region = spec.aws.region and self._resolved(spec.aws.region)
-        account._spec_bucket = spec.aws.bucket
+        account.spec_region = spec.aws.region and self._resolved(spec.aws.region)
+        account.spec_bucket = spec.aws.bucket
         return account
 
     @property
     def region(self) -> str:
-        region = self._given_region or self._spec_region or self._once(("region",), self._clients.default_region)
+        region = self.given_region or self.spec_region or self._once(("region",), self._clients.default_region)
         if not region:
             raise NotSetUp("no AWS region is set. Pass --region, or set aws.region in the spec or AWS_DEFAULT_REGION.")
         return region
@@ -64,7 +64,7 @@ class Account:
     @property
     def bucket(self) -> str:
         """The name of the spec's bucket, or of the default one. It may not exist yet."""
-        return self._resolved(self._spec_bucket) if self._spec_bucket else self.default_bucket
+        return self._resolved(self.spec_bucket) if self.spec_bucket else self.default_bucket
 
     @property
     def default_bucket(self) -> str:

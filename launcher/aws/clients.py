@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import botocore.exceptions
@@ -14,6 +15,9 @@ from launcher.aws.errors import EXPIRED, NoAccess, translated
 _ATTEMPTS = 10
 _HOPELESS_ATTEMPTS = 2
 _CONNECTIONS = 32
+# Additions to botocore's service models. One declares a page of log events to be plain JSON, since walking every field
+# of every event takes ten times as long as decoding it.
+_MODELS = str(Path(__file__).with_name("models"))
 
 
 class _Translating:
@@ -21,6 +25,7 @@ class _Translating:
 
     meta: Any
 
+    # Private to botocore, but no event can replace an error that the call raises.
     def _make_api_call(self, operation: str, parameters: dict[str, Any]) -> Any:
         with translated(f"{self.meta.service_model.signing_name}:{operation}", self.meta.region_name, parameters):
             return super()._make_api_call(operation, parameters)  # type: ignore[misc]
@@ -40,6 +45,8 @@ class Clients:
 
     def create(self, service: str, region: str) -> Any:
         with translated(service, region):
+            if _MODELS not in (paths := self._session.get_component("data_loader").search_paths):
+                paths.append(_MODELS)
             attempts = self._session.get_config_variable("max_attempts") or _ATTEMPTS
             config = Config(
                 retries={"mode": "standard", "total_max_attempts": attempts},

@@ -5,12 +5,10 @@ from __future__ import annotations
 import base64
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from launcher.aws.errors import AwsError
-
-if TYPE_CHECKING:
-    from launcher.aws.account import Account
+from launcher.aws.account import Account
+from launcher.aws.errors import NotSetUp, tolerating
+from launcher.packaging.docker import log_in
 
 _URI = re.compile(
     r"(?P<registry>(?P<owner>\d{12})\.dkr[.-]ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z0-9.-]+)"
@@ -37,37 +35,40 @@ class EcrImage:
 def find_digest(account: Account, image: EcrImage) -> str | None:
     """None if the image or its repository does not exist."""
     wanted = {"imageDigest": image.digest} if image.digest else {"imageTag": image.tag or "latest"}
-    try:
+    with tolerating("RepositoryNotFoundException"):
         # BatchGetImage is what a pull calls, so AWS's own repositories allow it, unlike DescribeImages.
         found = account.client("ecr", image.region).batch_get_image(
             registryId=image.owner, repositoryName=image.repository, imageIds=[wanted]
         )
-    except AwsError as error:
-        if error.code == "RepositoryNotFoundException":
-            return None
-        raise
-    return found["images"][0]["imageId"]["imageDigest"] if found["images"] else None
+        return found["images"][0]["imageId"]["imageDigest"] if found["images"] else None
+    return None
 
 
 def ensure_repository(account: Account, name: str) -> EcrImage:
     """The account's repository of that name, created if there is none. Safe to repeat."""
-    ecr = account.client("ecr")
-    try:
+    ecr, repository = account.client("ecr"), None
+    with tolerating("RepositoryNotFoundException"):
         (repository,) = ecr.describe_repositories(repositoryNames=[name])["repositories"]
-    except AwsError as error:
-        if error.code != "RepositoryNotFoundException":
-            raise
-        try:
-            repository = ecr.create_repository(repositoryName=name)["repository"]
-        except AwsError as race:
-            if race.code != "RepositoryAlreadyExistsException":
-                raise
-            (repository,) = ecr.describe_repositories(repositoryNames=[name])["repositories"]
+    with tolerating("RepositoryAlreadyExistsException"):
+        repository = repository or ecr.create_repository(repositoryName=name)["repository"]
+    repository = repository or ecr.describe_repositories(repositoryNames=[name])["repositories"][0]
     return EcrImage(repository["repositoryUri"].partition("/")[0], repository["registryId"], account.region, name)
 
 
-def login_for(account: Account, region: str) -> tuple[str, str]:
-    """A user and password that are good for twelve hours, for every registry of the region that the caller may use."""
-    (granted,) = account.client("ecr", region).get_authorization_token()["authorizationData"]
+def sign_in(account: Account, image: EcrImage) -> None:
+    """Gives Docker a login for the image's registry, which is good for twelve hours."""
+    (granted,) = account.client("ecr", image.region).get_authorization_token()["authorizationData"]
     user, _, password = base64.b64decode(granted["authorizationToken"]).decode().partition(":")
-    return user, password
+    log_in(image.registry, user, password)
+
+
+def sign_in_to_pull(account: Account, name: str) -> None:
+    """Other registries are left to the user's own `docker login`."""
+    if image := EcrImage.parse(name):
+        try:
+            sign_in(account, image)
+        except NotSetUp as error:
+            raise NotSetUp(
+                f"pulling {name} needs AWS credentials. Run `aws configure` or `aws sso login`, "
+                "or set image.base to an image from another registry."
+            ) from error

@@ -19,9 +19,9 @@ _REJECTED = {
     "SignatureDoesNotMatch",
     "UnrecognizedClientException",
 }
-_DENIED = {"403", "AccessDenied", "AccessDeniedException", "AllAccessDisabled", "UnauthorizedOperation"}
+DENIED = {"403", "AccessDenied", "AccessDeniedException", "AllAccessDisabled", "UnauthorizedOperation"}
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "TooManyRequestsException"}
-_ABSENT = {"404", "NoSuchBucket", "NoSuchEntity", "NoSuchKey", "ResourceNotFound", "ResourceNotFoundException"}
+ABSENT = {"404", "NoSuchBucket", "NoSuchEntity", "NoSuchKey", "ResourceNotFound", "ResourceNotFoundException"}
 # botocore makes these calls itself, to get a profile's credentials. Their refusal is not that of the call in hand.
 _SIGNING_IN = ("sts:AssumeRole", "awsssoportal:", "signin:")
 _QUOTA = re.compile(r"limit '(.+?)' is (\d+) \w+, with current utilization of (\d+) \w+ and a request delta of (\d+)")
@@ -38,11 +38,11 @@ class AwsError(ServiceError):
 
     @property
     def denied(self) -> bool:
-        return self.code in _DENIED
+        return self.code in DENIED
 
     @property
     def absent(self) -> bool:
-        return self.code in _ABSENT
+        return self.code in ABSENT
 
 
 class NoAccess(ServiceError):
@@ -51,6 +51,16 @@ class NoAccess(ServiceError):
 
 class NotSetUp(NoAccess):
     """There is no region or there are no credentials at all, as for someone who only runs locally."""
+
+
+@contextmanager
+def tolerating(*codes: str) -> Iterator[None]:
+    """Like `suppress`, for the refusals that are an answer, such as `*ABSENT`."""
+    try:
+        yield
+    except AwsError as error:
+        if error.code not in codes:
+            raise
 
 
 @contextmanager
@@ -95,7 +105,7 @@ def _refusal(error: Mapping[str, Any], action: str, region: str | None, paramete
         return NoAccess(f"the AWS profile gave no credentials, as {action} failed ({code}): {reason}. {_SIGN_IN}")
     if "Bucket" in parameters:
         action += f" on s3://{parameters['Bucket']}/{parameters.get('Key') or parameters.get('Prefix') or ''}"
-    if code in _DENIED:
+    if code in DENIED:
         message = f"AWS denied {action}: {reason}. `launch doctor` prints the policies that launch needs."
     elif code in _THROTTLED:
         message = f"AWS kept throttling {action} in {region}. Try again in a minute."

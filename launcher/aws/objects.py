@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
-from launcher.aws.errors import AwsError, translated
-from launcher.contract.storage import split_s3
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from launcher.aws.account import Account
+from launcher.aws.account import Account
+from launcher.aws.errors import ABSENT, DENIED, AwsError, tolerating, translated
+from launcher.contract.storage import S3Store, split_s3
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 class Stored(NamedTuple):
     body: bytes
     etag: str
     modified: float  # seconds since the epoch
+
+
+class AccountStore(S3Store):
+    """A prefix, read with the user's credentials and so with launch's errors."""
+
+    @contextmanager
+    def _asking(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            with translated(f"the {verb} of {self.uri}{key}"):
+                yield
+        except AwsError as error:
+            if error.code == "NoSuchKey":
+                raise FileNotFoundError(f"{self.uri}{key} does not exist.") from error
+            raise
 
 
 class Objects:
@@ -46,14 +55,10 @@ class Objects:
 
     def read(self, uri: str) -> Stored | None:
         """None where it is absent."""
-        try:
+        with tolerating(*ABSENT), translated("s3:GetObject"):
             reply = self.client.get_object(**self._address(uri))
-        except AwsError as error:
-            if error.absent:
-                return None
-            raise
-        with translated("s3:GetObject"):
             return Stored(reply["Body"].read(), reply["ETag"], reply["LastModified"].timestamp())
+        return None
 
     def open(self, uri: str) -> IO[bytes]:
         """A stream. Reading it raises botocore's own errors: see `errors.translated`."""
@@ -61,12 +66,9 @@ class Objects:
 
     def head(self, uri: str) -> dict[str, Any] | None:
         """None where it is absent, or where S3 will not say: without ListBucket, absence reads as a denial."""
-        try:
+        with tolerating(*ABSENT, *DENIED):
             return self.client.head_object(**self._address(uri))
-        except AwsError as error:
-            if error.absent or error.denied:
-                return None
-            raise
+        return None
 
     def sizes(self, prefix: str, limit: int | None = None) -> dict[str, int]:
         """Each object's size, by its key below the prefix."""
@@ -84,11 +86,8 @@ class Objects:
 
     def swap(self, uri: str, body: bytes, etag: str | None) -> str | None:
         """Writes only over that ETag, or with None only where nothing is. The new ETag; None if another came first."""
-        try:
+        with tolerating("PreconditionFailed", "ConditionalRequestConflict"):
             return self.write(uri, body, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
-        except AwsError as error:
-            if error.code not in _LOST_RACE:
-                raise
         # After a lost reply, the write that came first is our own.
         stored = self.read(uri)
         return stored.etag if stored and stored.body == body else None
@@ -96,13 +95,10 @@ class Objects:
     def into(self, bucket: str, write: Callable[[], _Result]) -> _Result:
         """Runs a write. The default bucket is created only when S3 says that it is absent, which needs no listing."""
         with self._refusing_a_foreign(bucket):
-            try:
+            with tolerating("NoSuchBucket"):
                 return write()
-            except AwsError as error:
-                if error.code != "NoSuchBucket":
-                    raise
-                self._create(bucket)
-                return write()
+            self._create(bucket)
+            return write()
 
     def _address(self, uri: str) -> dict[str, str]:
         bucket, key = split_s3(uri)

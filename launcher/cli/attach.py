@@ -1,12 +1,13 @@
-"""What `submit` and `resume` show of a job that they start on SageMaker."""
+"""What `submit` and `resume` show of a job that goes on without them."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,8 +15,8 @@ from launcher.cli.terminal import say, show
 from launcher.errors import ServiceError
 
 if TYPE_CHECKING:
-    from launcher.backends.sagemaker.job import SageMakerJob
-    from launcher.backends.sagemaker.uploads import OnProgress
+    from launcher.jobs.backend import Backend, OnUpload
+    from launcher.jobs.job import TrainingJob
     from launcher.jobs.status import Status
 
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log too.")]
@@ -25,7 +26,7 @@ _INTERRUPTED = 130
 
 
 @contextmanager
-def upload_bars() -> Iterator[OnProgress | None]:
+def _upload_bars() -> Iterator[OnUpload | None]:
     """A progress bar for each large upload, on a terminal. Rich is loaded only once there is one."""
     lock = threading.Lock()
     with ExitStack() as bar:
@@ -54,24 +55,28 @@ def upload_bars() -> Iterator[OnProgress | None]:
             raise typer.Exit(_INTERRUPTED) from None
 
 
-def attend(job: SageMakerJob, *, walks: bool, follow: bool, wait: bool, as_json: bool) -> None:
-    """Prints the job's name, and stays with it if asked to. Only the name, or the JSON, goes to stdout."""
+def attend(
+    backend: Backend[Any], start: Callable[[Any], TrainingJob], *, follow: bool, wait: bool, as_json: bool
+) -> None:
+    """Starts the job, prints its name, and stays with it if asked to. Only the name, or the JSON, goes to stdout."""
     from launcher.cli import render
+    from launcher.jobs.run import Run
 
+    with _upload_bars() as on_upload:
+        job = start(replace(backend, on_upload=on_upload))
+    walks = len(job.choices) > 1
     if not as_json:
         show(job.name)
     if not (follow or wait):
         if walks:
             say(f"SageMaker cannot try this fallback list by itself. Keep `launch wait {job.name}` running for that.")
         if as_json:
-            render.status(job._priced(job._describe()), as_json=True)
+            render.status(job.priced(job.describe()), as_json=True)
         return
-
-    from launcher.backends.sagemaker.fallback import follow_run
 
     watcher = _Watcher(job, follow)
     try:
-        last = follow_run(job, watcher.on_change)
+        last = Run(backend, job).wait(watcher.on_change)
         watcher.drain()
     except KeyboardInterrupt:
         name = watcher.name
@@ -79,15 +84,14 @@ def attend(job: SageMakerJob, *, walks: bool, follow: bool, wait: bool, as_json:
         say(f"\nDetached. {name} still runs, and is billed.{paused}")
         say(f"Follow it: launch logs -f {name}\nStop it:   launch stop {name}")
         raise typer.Exit(_INTERRUPTED) from None
-    render.finish(last, last.status(), as_json, to_stderr=True)
+    render.finish(last, as_json, to_stderr=True)
 
 
 class _Watcher:
     """Shows each phase, and the log of each job of the run in turn."""
 
-    def __init__(self, job: SageMakerJob, follow: bool) -> None:
-        self.name = job.name
-        self._account = job.account
+    def __init__(self, job: TrainingJob, follow: bool) -> None:
+        self.name, self._first = job.name, job
         self._follow = follow
         self._log: threading.Thread | None = None
 
@@ -108,14 +112,13 @@ class _Watcher:
             self._log.join()
 
     def _show_log(self, name: str) -> None:
-        from launcher.backends.sagemaker.job import SageMakerJob
         from launcher.cli import render
 
-        job = SageMakerJob(self._account, name)
+        job = self._first.sibling(name)
         # What ends the main thread too is for that thread to report.
         with suppress(ServiceError, BrokenPipeError):
             try:
                 render.log_lines(job.logs(follow=True), to_stderr=True)
             except ServiceError as error:
-                job._describe()
+                job.describe()
                 say(f"warning: the log is not shown: {error}")

@@ -20,7 +20,7 @@ def build(
 ) -> None:
     """Bake the requirements and the code into an image. Prints its name."""
     from launcher.aws.account import Account
-    from launcher.backends.sagemaker.images import build as build_for
+    from launcher.workflows.build import build as build_for
     from launcher.workflows.prepare import load
 
     image = build_for(load(spec, overrides or ()), Account(region, profile), push=push)

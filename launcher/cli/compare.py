@@ -18,10 +18,9 @@ def compare(
     """Show how jobs differ, beside their metrics, time and cost."""
     from dataclasses import asdict
 
-    from launcher.analysis.history import differences
-    from launcher.cli.render import comparison
+    from launcher.analysis.comparison import comparison, differences
 
-    found = [find(name, region, profile) for name in jobs]
+    found = [find(name, region, profile).job for name in jobs]
     statuses, differing = [job.status() for job in found], differences(found)
     if as_json:
         show_json({"jobs": list(map(asdict, statuses)), "differences": differing})
@@ -42,7 +41,7 @@ def report(
     """Write one self-contained HTML page of curves and attempts."""
     from launcher.analysis.report import page
 
-    html = page([find(name, region, profile) for name in jobs])
+    html = page([find(name, region, profile).job for name in jobs])
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(html, encoding="utf-8", errors="replace")
     show(str(output))

@@ -15,7 +15,7 @@ from launcher.cli.terminal import show, show_json, table
 from launcher.errors import Exit
 
 if TYPE_CHECKING:
-    from launcher.backends.sagemaker.doctor import Examination
+    from launcher.workflows.doctor import Examination
 
 
 class PolicyName(StrEnum):
@@ -43,7 +43,7 @@ def doctor(
 ) -> None:
     """Check the AWS account, and print its IAM policies. Creates nothing."""
     from launcher.aws.account import Account
-    from launcher.backends.sagemaker.doctor import examine, policies_for
+    from launcher.workflows.doctor import examine, policies_for
 
     account = Account(region, profile)
     if policy:

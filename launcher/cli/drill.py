@@ -28,16 +28,17 @@ def drill(
     from dataclasses import asdict
 
     from launcher.aws.account import Account
+    from launcher.backends.local.backend import LocalBackend
     from launcher.workflows.drill.faults import FAULTS
     from launcher.workflows.drill.rehearsal import run_drill
     from launcher.workflows.prepare import load
 
     counts = [] if hosts is None else _counts(hosts)
     loaded = load(spec, overrides or (), local=True)
+    backend = LocalBackend(Account(region, profile), engine=engine.value, exact_image=exact_image)
     with stopping_on_signals():
-        result = run_drill(
-            loaded, hosts=counts, engine=engine.value, exact_image=exact_image, account=Account(region, profile)
-        )
+        result = run_drill(backend, loaded, counts)
+
     rows = [
         (number, each.hosts, each.first_step, each.last_step, each.fault and FAULTS[each.fault], each.steps_lost)
         for number, each in enumerate(result.attempts, 1)

@@ -12,7 +12,7 @@ from launcher.cli.options import JobArgument, JsonOption, ProfileOption, RegionO
 from launcher.cli.terminal import say, show, show_json, table
 
 if TYPE_CHECKING:
-    from launcher.jobs.job import Job
+    from launcher.jobs.run import Run
 
 
 class StatusName(StrEnum):
@@ -23,11 +23,11 @@ class StatusName(StrEnum):
     STOPPED = "Stopped"
 
 
-def find(name: str, region: str | None, profile: str | None) -> Job:
+def find(name: str, region: str | None, profile: str | None) -> Run:
     from launcher.aws.account import Account
-    from launcher.workflows.find import find_job
+    from launcher.workflows.find import find_run
 
-    return find_job(name, Account(region, profile))
+    return find_run(name, Account(region, profile))
 
 
 def status(
@@ -40,12 +40,13 @@ def status(
     """Show a job's state, metrics, last checkpoint and cost."""
     from launcher.cli import render
 
-    found = find(job, region, profile)
+    run = find(job, region, profile)
     if watch:
         from launcher.cli.watch import watch_job
 
-        watch_job(found)
-    render.status(found.status(), as_json)
+        for each in run.jobs(patient=True):
+            watch_job(each)
+    render.status(run.latest().status(), as_json)
 
 
 def list_jobs(
@@ -68,7 +69,7 @@ def list_jobs(
         keys = ("name", "backend", "status", "phase", "created", "ended")
         show_json([{key: getattr(job, key) for key in keys} for job in jobs])
     elif jobs:
-        rows = [(job.name, job.backend, render.state(job), render.ago(job.created)) for job in jobs]
+        rows = [(job.name, job.backend, job.summary, render.ago(job.created)) for job in jobs]
         show(table([("JOB", "WHERE", "STATUS", "STARTED"), *rows]))
     else:
         say("No jobs.")
@@ -78,11 +79,9 @@ def wait(
     job: JobArgument, region: RegionOption = None, profile: ProfileOption = None, as_json: JsonOption = False
 ) -> None:
     """Wait for a job, trying its fallbacks, and exit with its code."""
-    from launcher.backends.sagemaker.fallback import follow_run
     from launcher.cli import render
 
-    last = follow_run(find(job, region, profile), on_change=render.phase)
-    render.finish(last, last.status(), as_json)
+    render.finish(find(job, region, profile).wait(render.phase), as_json)
 
 
 def stop(
@@ -91,7 +90,7 @@ def stop(
     """Ask a job to save and stop."""
     from launcher.cli import render
 
-    render.status(find(job, region, profile).stop(), as_json)
+    render.status(find(job, region, profile).latest().stop(), as_json)
 
 
 def fetch(
@@ -104,8 +103,8 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Unpack a job's artifacts into DIR/model and DIR/output."""
-    found = find(job, region, profile)
-    folders = found.fetch(output or found.name)
+    run = find(job, region, profile)
+    folders = run.latest().fetch(output or run.job.name)
     if as_json:
         show_json({folder.name: str(folder) for folder in folders})
     else:
@@ -118,8 +117,8 @@ def checkpoints(
     """List the checkpoints that are safely stored."""
     from launcher.cli import render
 
-    found = find(job, region, profile)
-    stored = found._checkpoints()
+    found = find(job, region, profile).job
+    stored = found.checkpoints()
     if as_json:
         rows = [{key: getattr(each, key) for key in ("step", "time", "size", "milestone")} for each in stored]
         show_json({"name": found.name, "checkpoint_step": stored[-1].step if stored else None, "checkpoints": rows})

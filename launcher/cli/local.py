@@ -6,14 +6,21 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from launcher.cli.jobs import find
 from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, job_names
 from launcher.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from launcher.jobs.backend import Backend
+    from launcher.jobs.job import TrainingJob
 
 
 class EngineName(StrEnum):
@@ -44,25 +51,28 @@ def local(
     profile: ProfileOption = None,
 ) -> None:
     """Run a job on this machine. Ctrl-C lets it save and stop; a second one kills it."""
-    from functools import partial
-
     from launcher.aws.account import Account
-    from launcher.backends.local.runner import rerun_local, run_local
-    from launcher.cli import render
-    from launcher.workflows.find import find_job
+    from launcher.backends.local.backend import LocalBackend
     from launcher.workflows.prepare import load
+    from launcher.workflows.start import rerun, start
 
-    account = Account(region, profile)
     if spec and not from_job:
-        run = partial(run_local, load(spec, overrides or (), local=True))
+        account, begin = Account(region, profile), partial(start, spec=load(spec, overrides or (), local=True))
     elif from_job and not spec:
-        run = partial(rerun_local, find_job(from_job, account), overrides or ())
+        earlier = find(from_job, region, profile)
+        account, begin = earlier.backend.account, partial(rerun, job=earlier.job, overrides=overrides or ())
     else:
         raise UsageError("give either a SPEC or --from-job JOB.")
+    run_in_foreground(LocalBackend(account, engine=engine.value, exact_image=exact_image), begin, as_json)
+
+
+def run_in_foreground(backend: Backend[Any], start: Callable[[Any], TrainingJob], as_json: bool) -> None:
+    """Shows the log of a job that ends with this command, and exits with its code."""
+    from launcher.cli import render
+
     with stopping_on_signals():
-        show = partial(render.log_line, to_stderr=as_json)
-        job = run(engine=engine.value, exact_image=exact_image, on_line=show, account=account)
-    render.finish(job, job.status(), as_json)
+        job = start(replace(backend, on_line=partial(render.log_line, to_stderr=as_json)))
+    render.finish(job, as_json)
 
 
 @contextmanager

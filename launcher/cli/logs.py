@@ -35,19 +35,17 @@ def logs(
 
     start = _moment(since) if since else None
     host = f"algo-{host}" if host and host.isdigit() else host
-    found = find(job, region, profile)
-    lines = found.logs(follow=follow, tail=tail, since=start, host=host, rank=rank, grep=grep, raw=raw)
+    run = find(job, region, profile)
+    lines = run.logs(follow=follow, tail=tail, since=start, host=host, rank=rank, grep=grep, raw=raw)
     try:
         first = next(lines, None)
         if first:
             render.log_line(first)
             render.log_lines(lines, live=follow)
         elif tail != 0:
-            narrowed = since or host or grep or rank is not None
-            say(
-                f"{found.name} has no log lines"
-                + (" that match." if narrowed else f"; it is {render.state(found._describe())}.")
-            )
+            narrowed, last = since or host or grep or rank is not None, run.latest()
+            ending = " that match." if narrowed else f"; it is {last.describe().summary}."
+            say(f"{last.name} has no log lines{ending}")
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

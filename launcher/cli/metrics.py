@@ -34,7 +34,7 @@ def metrics(
 
     if as_csv and as_json:
         raise UsageError("--csv and --json exclude each other.")
-    found = find(job, region, profile)
+    found = find(job, region, profile).latest()
     curves = read_history(found, names or ()).curves
     if not curves:
         say(f"{found.name} has logged no metrics. Call job.log, or give regexes under `metrics` in the spec.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -14,19 +13,15 @@ import typer
 from launcher.cli.terminal import say, show, show_json, table
 from launcher.contract.scaling import idle_share
 from launcher.jobs.status import TIME_LIMITS, Status
-from launcher.units import format_duration
+from launcher.units import dollars, format_duration
 
 if TYPE_CHECKING:
-    from launcher.jobs.job import Job
+    from launcher.jobs.job import TrainingJob
     from launcher.jobs.logs import LogLine
     from launcher.packaging.bundle import Bundle
     from launcher.plan.model import Plan
 
 _SHOWN_FILES = 40
-
-
-def dollars(amount: float | None) -> str:
-    return "unknown" if amount is None else f"${amount:,.2f}"
 
 
 def size(count: float) -> str:
@@ -50,19 +45,15 @@ def facts(rows: Mapping[str, object]) -> str:
 def cluster(job: Status) -> str | None:
     if job.instance_count is None:
         return None
-    kind = "local host" if job.backend == "local" else job.instance_type
+    kind = job.instance_type if job.is_billed else "local host"
     return f"{job.instance_count} x {kind}" + (", spot" if job.spot else "")
-
-
-def state(job: Status) -> str:
-    return job.status if job.phase in (None, job.status) else f"{job.status} ({job.phase})"
 
 
 def status_text(job: Status, more: Mapping[str, object] | None = None) -> str:
     saving = f", {job.spot_saving:.0%} saved by spot" if job.spot_saving else ""
     rows = {
         "job": job.name,
-        "status": state(job),
+        "status": job.summary,
         "cluster": cluster(job),
         "started": ago(job.created),
         "ran for": job.training_seconds and format_duration(job.training_seconds),
@@ -70,7 +61,7 @@ def status_text(job: Status, more: Mapping[str, object] | None = None) -> str:
         "interruptions": job.interruptions,
         "checkpoint": job.checkpoint_step is not None and f"step {job.checkpoint_step}, {ago(job.checkpoint_time)}",
         "metrics": metric_values(job.metrics),
-        "cost": job.backend == "sagemaker" and job.training_seconds and dollars(job.cost) + saving,
+        "cost": job.is_billed and job.training_seconds and dollars(job.cost) + saving,
     }
     return facts(rows) + (f"\n\n{job.failure_reason}" if job.failure_reason else "")
 
@@ -84,11 +75,12 @@ def status(job: Status, as_json: bool) -> None:
 
 def phase(job: Status) -> None:
     message = job.phases[-1].message if job.phases else ""
-    say(f"{job.name}: {state(job)}" + (f". {message}" if message else ""))
+    say(f"{job.name}: {job.summary}" + (f". {message}" if message else ""))
 
 
-def finish(job: Job, ended: Status, as_json: bool, *, to_stderr: bool = False) -> NoReturn:
+def finish(job: TrainingJob, as_json: bool, *, to_stderr: bool = False) -> NoReturn:
     """Shows how a job ended and what to do next, and exits with its code."""
+    ended = job.status()
     if as_json:
         show_json(asdict(ended))
     (say if as_json or to_stderr else show)(status_text(ended))
@@ -107,7 +99,7 @@ def log_line(line: LogLine, *, to_stderr: bool = False) -> None:
 
 
 def log_lines(lines: Iterable[LogLine], *, to_stderr: bool = False, live: bool = True) -> None:
-    """Writes the lines as they are, so they must come from `Job.logs` or through `readable`."""
+    """Writes the lines as they are, so they must come from `Log.logs` or through `readable`."""
     stream = sys.stderr if to_stderr else sys.stdout
     for line in lines:
         stream.write(f"{line.host} {line.text}\n")
@@ -116,7 +108,7 @@ def log_lines(lines: Iterable[LogLine], *, to_stderr: bool = False, live: bool =
     stream.flush()
 
 
-def plan_document(made: Plan, bundle: Bundle | None) -> dict[str, Any]:
+def plan_document(made: Plan, bundle: Bundle) -> dict[str, Any]:
     return {
         "name": made.name,
         "hosts": made.hosts,
@@ -124,25 +116,24 @@ def plan_document(made: Plan, bundle: Bundle | None) -> dict[str, Any]:
         "scaling": asdict(made.scaling),
         "cost": asdict(made.cost),
         "bundle": made.record.code.sha256,
-        "files": [file.name for file in bundle.own_files] if bundle else None,
+        "files": [file.name for file in bundle.own_files],
         "warnings": made.warnings,
         "request": made.request,
     }
 
 
-def plan(made: Plan, bundle: Bundle | None, as_json: bool) -> None:
+def plan(made: Plan, bundle: Bundle, as_json: bool) -> None:
     if as_json:
         show_json(plan_document(made, bundle))
         return
     show(facts(_plan_rows(made)))
-    if bundle:
-        files = bundle.own_files
-        total = size(sum(file.size for file in files))
-        show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
-        largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
-        show(table((f"  {file.name}", size(file.size)) for file in largest))
-        if len(files) > _SHOWN_FILES:
-            show(f"  and {len(files) - _SHOWN_FILES:,} smaller ones; --json lists all")
+    files = bundle.own_files
+    total = size(sum(file.size for file in files))
+    show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
+    largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
+    show(table((f"  {file.name}", size(file.size)) for file in largest))
+    if len(files) > _SHOWN_FILES:
+        show(f"  and {len(files) - _SHOWN_FILES:,} smaller ones; --json lists all")
 
 
 def _plan_rows(made: Plan) -> dict[str, object]:
@@ -181,17 +172,3 @@ def _plan_rows(made: Plan) -> dict[str, object]:
             else "unknown (`launch doctor SPEC` looks prices up; or set resources.hourly_price)"
         ),
     }
-
-
-def comparison(jobs: list[Status], differing: Mapping[str, list[Any]]) -> tuple[list[list[str]], list[list[str]]]:
-    """Rows with one column for each job: the settings that differ, and the results."""
-
-    def cell(value: Any) -> str:
-        return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    results = [["status", *map(state, jobs)]]
-    for name in sorted({name for job in jobs for name in job.metrics}):
-        results.append([name, *(f"{job.metrics[name]:.6g}" if name in job.metrics else "-" for job in jobs)])
-    results.append(["time", *(format_duration(job.training_seconds) if job.training_seconds else "-" for job in jobs)])
-    results.append(["cost", *(dollars(job.cost) if job.backend == "sagemaker" else "-" for job in jobs)])
-    return [[key, *map(cell, values)] for key, values in differing.items()], results

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from launcher.cli.attach import FollowOption, WaitOption, attend, upload_bars
+from launcher.cli.attach import FollowOption, WaitOption, attend
 from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, SpecArgument
 from launcher.cli.terminal import say
 from launcher.errors import UsageError
@@ -30,25 +31,25 @@ def submit(
 ) -> None:
     """Start the job on SageMaker, and print its name."""
     from launcher.aws.account import Account
-    from launcher.backends.sagemaker import submit as client
-    from launcher.plan.choices import choices
+    from launcher.backends.sagemaker.backend import SageMakerBackend
+    from launcher.workflows import start
     from launcher.workflows.prepare import load
 
     if dry_run and (follow or wait):
         raise UsageError("--dry-run starts no job, so there is none to follow or wait for.")
     loaded, account = load(spec, overrides or ()), Account(region, profile)
     if not loaded.aws.role:
-        from launcher.backends.sagemaker.doctor import policies_for
+        from launcher.workflows.doctor import policies_for
 
         # The refusal follows. Whoever has no role yet needs these to make one.
         policies = policies_for(spec, overrides or (), account)
         say(f"An execution role needs this trust policy:\n{json.dumps(policies['trust'])}\n")
         say(f"and at least this policy:\n{json.dumps(policies['role'])}\n")
+    backend = SageMakerBackend(account, build=build, sdk=sdk)
     if dry_run:
         from launcher.cli import render
 
-        render.plan(*client.dry_run(loaded, account=account, build=build, sdk=sdk, idempotency_key=key), as_json)
-        return
-    with upload_bars() as on_upload:
-        job = client.submit(loaded, account=account, build=build, sdk=sdk, idempotency_key=key, on_upload=on_upload)
-    attend(job, walks=len(choices(loaded)) > 1, follow=follow, wait=wait, as_json=as_json)
+        render.plan(*start.dry_run(backend, loaded, key), as_json)
+    else:
+        begin = partial(start.start, spec=loaded, key=key, baked=build)
+        attend(backend, begin, follow=follow, wait=wait, as_json=as_json)

@@ -10,6 +10,7 @@ from launcher.cli.local import EngineName, EngineOption, stopping_on_signals
 from launcher.cli.options import JsonOption, ProfileOption, RegionOption, SetOption, SpecArgument
 from launcher.cli.terminal import say, show, show_json, table
 from launcher.errors import Exit, UsageError
+from launcher.units import dollars
 
 if TYPE_CHECKING:
     from launcher.workflows.sweep import Trial
@@ -37,7 +38,8 @@ def sweep(
     import threading
 
     from launcher.aws.account import Account
-    from launcher.cli.render import dollars
+    from launcher.backends.local.backend import LocalBackend
+    from launcher.backends.sagemaker.backend import SageMakerBackend
     from launcher.workflows import sweep as sweeping
 
     if engine != EngineName.auto and not local:
@@ -62,10 +64,10 @@ def sweep(
     stop = threading.Event()
     if not dry_run and local:
         with stopping_on_signals(also=stop.set):
-            trials = sweeping.run_trials(trials, sweeping.on_this_machine(engine.value, account), parallel, stop)
+            trials = sweeping.run_trials(trials, LocalBackend(account, engine=engine.value), parallel, stop)
     elif not dry_run:
         try:
-            trials = sweeping.run_trials(trials, sweeping.on_sagemaker(account), parallel, stop)
+            trials = sweeping.run_trials(trials, SageMakerBackend(account), parallel, stop)
         except KeyboardInterrupt:
             say("\nThe jobs that have started still run: see `launch list`. The same command picks the sweep up again.")
             raise
@@ -81,8 +83,6 @@ def sweep(
 
 
 def _render(trials: list[Trial], metric: str | None, worst_case: float | None, as_json: bool) -> None:
-    from launcher.cli.render import dollars
-
     jobs = [
         {
             "name": trial.status.name if trial.status else trial.name,
@@ -99,7 +99,7 @@ def _render(trials: list[Trial], metric: str | None, worst_case: float | None, a
     rows: list[list[object]] = [["#", "JOB", *trials[0].settings, metric or "METRIC", "STATUS", "COST"]]
     for place, (trial, job) in enumerate(zip(trials, jobs, strict=True), 1):
         value = trial.status.metrics.get(metric or "") if trial.status else None
-        cost = dollars(trial.status.cost) if trial.status and trial.status.backend == "sagemaker" else None
+        cost = dollars(trial.status.cost) if trial.status and trial.status.is_billed else None
         rows.append(
             [
                 place,

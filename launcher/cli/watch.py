@@ -14,12 +14,12 @@ from launcher.cli.render import status_text
 from launcher.cli.terminal import say
 from launcher.contract.events import LoopEvent, ProgressEvent
 from launcher.errors import ServiceError
-from launcher.jobs.job import Job
+from launcher.jobs.job import TrainingJob
 from launcher.jobs.logs import harmless
 from launcher.units import format_duration
 
 
-def watch_job(job: Job) -> None:
+def watch_job(job: TrainingJob) -> None:
     """Redraws on a terminal; elsewhere prints each change. Returns when the job has ended."""
     console, shown = Console(stderr=True), None
     with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -34,7 +34,7 @@ def watch_job(job: Job) -> None:
                 live.update(Text(harmless(text)), refresh=True)
             elif shown != (shown := (status.phase, status.checkpoint_step, repr(status.metrics), progress)):
                 say(text + "\n")
-            time.sleep(max(1, job._poll_seconds))
+            time.sleep(max(1, job.poll_seconds))
 
 
 def _progress_rows(progress: LoopEvent | ProgressEvent) -> dict[str, object]:

@@ -24,7 +24,7 @@ def why(
 
     from launcher.analysis.diagnosis import diagnose
 
-    found = diagnose(find(job, region, profile))
+    found = diagnose(find(job, region, profile).latest())
     if as_json:
         show_json(asdict(found))
     else:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # AWS's toolkit reads the same variable, so one setting moves /opt/ml for both supervisors.
 ROOT_VARIABLE = "SAGEMAKER_BASE_DIR"
@@ -43,6 +45,14 @@ _BOOTSTRAP = (
 def container_entrypoint(*, baked: bool) -> list[str]:
     """The fixed command that unpacks the bundle and becomes the supervisor."""
     return ["python3", "-c", _BOOTSTRAP, BAKED_BUNDLE if baked else f"input/data/{BUNDLE_CHANNEL}/{BUNDLE_FILE}"]
+
+
+def decode_hyperparameter(text: str) -> Any:
+    """launch sends JSON, but a tuner, another tool or aws.request may send a value bare."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 FORMAT = 1
 
-_Part = TypeVar("_Part", "Code", "CheckpointSettings", "Settings", "JobRecord")
+_Part = TypeVar("_Part", "Code", "CheckpointSettings", "Settings", "CapacityChoice", "JobRecord")
 
 
 class RecordError(ValueError):
@@ -61,6 +61,14 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class CapacityChoice:
+    """One request of the spec's fallback list."""
+
+    instance_type: str
+    wait: float | None  # the seconds that it may wait for capacity
+
+
+@dataclass(frozen=True)
 class JobRecord:
     """One job. `run` names the first job of its line of restarts, resumes and fallbacks."""
 
@@ -73,7 +81,8 @@ class JobRecord:
     image: str = ""
     baked: bool = False
     parent: str | None = None
-    choice: int = 0  # which request of the spec's fallback list this job is
+    choice: int = 0  # which of `choices` this job is
+    choices: list[CapacityChoice] = field(default_factory=list)  # release 0.1.0 stored none
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
@@ -86,7 +95,9 @@ class JobRecord:
             if not newer:
                 checkpoints = _lenient(CheckpointSettings, stored["settings"]["checkpoints"])
                 settings = _lenient(Settings, {**stored["settings"], "checkpoints": checkpoints})
-                return _lenient(cls, {**stored, "code": _lenient(Code, stored["code"]), "settings": settings})
+                choices = [_lenient(CapacityChoice, each) for each in stored.get("choices", [])]
+                code = _lenient(Code, stored["code"])
+                return _lenient(cls, {**stored, "code": code, "settings": settings, "choices": choices})
         except (ValueError, KeyError, TypeError) as error:
             raise RecordError(f"the job record is damaged: {error!r}") from error
         raise RecordError(

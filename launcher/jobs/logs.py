@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from launcher.contract.events import EVENT_MARK
 from launcher.contract.lines import rank_label, split_label
 from launcher.errors import UsageError
-
-if TYPE_CHECKING:
-    from launcher.jobs.job import Job
 
 # CloudWatch's agent writes a control character as # and its octal code.
 _RETURN = re.compile(r"\r|#015")
@@ -26,17 +23,6 @@ class LogLine(NamedTuple):
     time: float  # seconds since the epoch
     host: str
     text: str  # with its rank label, without its line end
-
-
-@dataclass(frozen=True)
-class LogQuery:
-    follow: bool = False
-    tail: int | None = None
-    since: float | None = None
-    host: str | None = None
-    rank: int | None = None
-    grep: str | None = None
-    raw: bool = False
 
 
 def harmless(text: str) -> str:
@@ -57,37 +43,59 @@ def readable(line: LogLine) -> LogLine | None:
     return line._replace(text=last if rank is None else rank_label(rank) + last)
 
 
-def select_lines(job: Job, query: LogQuery) -> Iterator[LogLine]:
-    try:
-        pattern = re.compile(query.grep) if query.grep else None
-    except re.error as error:
-        raise UsageError(f"--grep: not a regular expression: {error}.") from None
+class Log(ABC):
+    """That of a job, or of a whole run."""
 
-    def wanted(lines: Iterable[LogLine]) -> Iterator[LogLine]:
-        if query.rank is not None:
-            label = rank_label(query.rank)
-            lines = (line for line in lines if line.text.startswith(label))
-        if not query.raw:
-            lines = filter(None, map(readable, lines))
-        return (line for line in lines if pattern.search(line.text)) if pattern else iter(lines)
+    @abstractmethod
+    def lines(self, *, follow: bool = False, since: float | None = None, host: str | None = None) -> Iterator[LogLine]:
+        """Every line once, untouched, in time order, in bounded memory. `since` is inclusive."""
 
-    if query.tail is None:
-        yield from wanted(job._log(follow=query.follow, since=query.since, host=query.host))
-        return
+    @abstractmethod
+    def lines_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
+        """Newest first, reading no more than is asked of it."""
 
-    backwards = wanted(takewhile(lambda line: line.time >= (query.since or 0), job._log_backwards(host=query.host)))
-    passed: list[LogLine] = []
-    for line in backwards:
-        # Lines that share the newest timestamp come again when following from it, so all of them must be known.
-        if len(passed) >= query.tail and passed and not (query.follow and line.time == passed[0].time):
-            break
-        passed.append(line)
-    yield from reversed(passed[: query.tail])
-    if query.follow:
-        since = passed[0].time if passed else query.since
-        seen = Counter(line for line in passed if line.time == since)
-        for line in wanted(job._log(follow=True, since=since, host=query.host)):
-            if line.time == since and seen[line] > 0:
-                seen[line] -= 1
-            else:
-                yield line
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        since: float | None = None,
+        host: str | None = None,
+        rank: int | None = None,
+        grep: str | None = None,
+        raw: bool = False,
+    ) -> Iterator[LogLine]:
+        """The lines that `launch logs` shows."""
+        try:
+            pattern = re.compile(grep) if grep else None
+        except re.error as error:
+            raise UsageError(f"--grep: not a regular expression: {error}.") from None
+
+        def wanted(lines: Iterable[LogLine]) -> Iterator[LogLine]:
+            if rank is not None:
+                label = rank_label(rank)
+                lines = (line for line in lines if line.text.startswith(label))
+            if not raw:
+                lines = filter(None, map(readable, lines))
+            return (line for line in lines if pattern.search(line.text)) if pattern else iter(lines)
+
+        if tail is None:
+            yield from wanted(self.lines(follow=follow, since=since, host=host))
+            return
+
+        backwards = wanted(takewhile(lambda line: line.time >= (since or 0), self.lines_backwards(host=host)))
+        passed: list[LogLine] = []
+        for line in backwards:
+            # Lines that share the newest timestamp come again when following from it, so all of them must be known.
+            if len(passed) >= tail and passed and not (follow and line.time == passed[0].time):
+                break
+            passed.append(line)
+        yield from reversed(passed[:tail])
+        if follow:
+            since = passed[0].time if passed else since
+            seen = Counter(line for line in passed if line.time == since)
+            for line in wanted(self.lines(follow=True, since=since, host=host)):
+                if line.time == since and seen[line] > 0:
+                    seen[line] -= 1
+                else:
+                    yield line

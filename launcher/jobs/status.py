@@ -50,5 +50,13 @@ class Status:
         return self.status in _EXITS
 
     @property
+    def is_billed(self) -> bool:
+        return self.backend == "sagemaker"
+
+    @property
+    def summary(self) -> str:
+        return self.status if self.phase in (None, self.status) else f"{self.status} ({self.phase})"
+
+    @property
     def exit_code(self) -> Exit:
         return _EXITS.get(self.status, Exit.DONE)

@@ -36,10 +36,6 @@ class Bundle:
     script: ScriptFacts
 
     @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
-    @property
     def own_files(self) -> list[File]:
         """The user's, without launch's runtime."""
         return [file for file in self.files if not file.name.startswith("launcher/")]

@@ -10,13 +10,11 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from launcher.errors import ServiceError, SpecError
 from launcher.packaging.docker import docker, docker_aloud, engine_info, inspect_image
-
-if TYPE_CHECKING:
-    from launcher.spec.model import JobSpec
+from launcher.spec.model import JobSpec
 
 logger = logging.getLogger(__name__)
 

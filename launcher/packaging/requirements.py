@@ -45,7 +45,7 @@ def gather_requirements(spec: JobSpec, ship: Ship) -> Requirements:
         if is_wheel_path(each):
             found.wheels.append(ship(each))
             continue
-        for folders, line in _expanded(spec, spec._origins.of(("requirements", index)).folders, each.strip(), ()):
+        for folders, line in _expanded(spec, spec.origins.of(("requirements", index)).folders, each.strip(), ()):
             _add(found, spec, folders, line, ship, found.lines if each.startswith("-") else found.listed)
     return found
 

@@ -10,10 +10,9 @@ from launcher.contract.scaling import ResolvedScaling, ScalingError, resolve_sca
 from launcher.errors import SpecError
 from launcher.plan.budget import run_limit
 from launcher.plan.checks import check_anywhere, check_cloud, check_scaling
-from launcher.plan.choices import choices, processes_per_host
+from launcher.plan.choices import choices, for_record, processes_per_host
 from launcher.plan.findings import Findings
-from launcher.plan.images import ImageError, aws_image, distribution_problems
-from launcher.plan.instances import has_gpus
+from launcher.plan.images import base_image, distribution_problems
 from launcher.plan.limits import check_limits
 from launcher.plan.model import Context, Plan
 from launcher.plan.request import build_request, estimator_flags
@@ -46,6 +45,7 @@ def make_plan(spec: JobSpec, code: Code, context: Context) -> Plan:
         run=run,
         parent=context.parent,
         choice=context.choice,
+        choices=for_record(walk),
         code=code,
         settings=_settings(choice.spec, run, context),
         spec=spec.to_dict(),
@@ -133,15 +133,9 @@ def _image(spec: JobSpec, context: Context, findings: Findings) -> str:
     if spec.image.needs_build:
         return f"000000000000.dkr.ecr.{context.region}.amazonaws.com/{spec.image.repository}@sha256:{'0' * 64}"
     try:
-        return aws_image(
-            pytorch=spec.image.pytorch,
-            python=spec.image.python,
-            region=context.region,
-            gpu=has_gpus(spec.resources.instance_type),
-            distribution=spec.distribution,
-        )
-    except ImageError as error:
-        findings.refuse(error.key, str(error))
+        return base_image(spec, context.region)
+    except SpecError as error:
+        findings.problems += error.problems
         return "unknown"
 
 

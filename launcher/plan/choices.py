@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import groupby
 
+from launcher.contract.record import CapacityChoice
 from launcher.plan.instances import find_instance, has_gpus
 from launcher.spec.model import Fallback, JobSpec, Spot
 
@@ -70,6 +71,10 @@ def choices(spec: JobSpec) -> list[Choice]:
                 groups.append([cluster])
     pinned = _with_one_global_batch(spec)
     return [Choice(_on(pinned, group[0]), group, _wait(group, is_last=group is groups[-1])) for group in groups]
+
+
+def for_record(walk: list[Choice]) -> list[CapacityChoice]:
+    return [CapacityChoice(choice.clusters[0].instance_type, choice.wait) for choice in walk]
 
 
 def _can_share(group: list[Cluster], cluster: Cluster) -> bool:

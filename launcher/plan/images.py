@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.errors import Problem, SpecError
 from launcher.plan.instances import has_gpus
-
-if TYPE_CHECKING:
-    from launcher.spec.model import JobSpec
+from launcher.spec.model import JobSpec
 
 _INSTANCES = {
     "smddp": ("ml.p3.16xlarge", "ml.p3dn.24xlarge", "ml.p4d.24xlarge", "ml.p4de.24xlarge"),

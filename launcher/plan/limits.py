@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import gzip
-import importlib.util
-import json
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 from typing import Any
+
+from botocore.loaders import Loader
 
 from launcher.plan.findings import Findings
 from launcher.spec.explain import did_you_mean
@@ -64,11 +62,8 @@ _ADVICE = {
 
 @cache
 def _shapes() -> dict[str, Any]:
-    # Read as a file, since importing botocore would cost every offline command a fifth of a second.
-    botocore = importlib.util.find_spec("botocore")
-    assert botocore and botocore.origin
-    model = Path(botocore.origin).parent / "data/sagemaker/2017-07-24/service-2.json.gz"
-    return json.loads(gzip.decompress(model.read_bytes()))["shapes"]
+    # Not through a session, whose import and search would cost every offline command a fifth of a second.
+    return Loader().load_data("sagemaker/2017-07-24/service-2")["shapes"]
 
 
 def check_limits(request: dict[str, Any], findings: Findings) -> None:

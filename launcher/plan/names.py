@@ -8,6 +8,7 @@ import secrets
 import time
 import unicodedata
 
+JOB_NAME = re.compile(r"[a-zA-Z0-9-]{1,63}")
 _LONGEST = 63
 _SUFFIX = re.compile(r"-\d{6}-\d{6}-[0-9a-f]{4}$|-k[0-9a-f]{17}$")
 _LONGEST_BASE = _LONGEST - len("-261225-120000-abcd")

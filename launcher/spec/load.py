@@ -63,7 +63,7 @@ def load_spec(
 def respec(stored: dict[str, Any] | JobSpec, overrides: Sequence[str] = ()) -> JobSpec:
     """A job record's spec, or a loaded one, with `--set` applied. Its own paths need not exist."""
     if isinstance(stored, JobSpec):
-        base, local = Layer(stored.to_dict(), stored._origins), stored.for_local
+        base, local = Layer(stored.to_dict(), stored.origins), stored.for_local
     else:
         base, local = Layer(deepcopy(stored), Origins({(): Origin("the job's spec")})), False
     return _validated(merge([base, *(override_layer(text, (Path.cwd(),)) for text in overrides)]), local, None)
@@ -99,8 +99,7 @@ def _validated(merged: Layer, local: bool, check: Check | None) -> JobSpec:
             merged.origins.known[("entrypoint",)] = Origin("")
 
     if spec:
-        spec._origins, spec._local = merged.origins, local
-        spec, missing = with_absolute_paths(spec)
+        spec, missing = with_absolute_paths(spec.loaded_from(merged.origins, local=local))
         # Without the real cluster, what the scaling checks say would be about the default one.
         doubtful = lost | ({"scaling", "spot", "distribution"} if "resources" in lost else set())
         found = [*missing, *(each for each in (check(spec) if check else ()) if each.key.split(".")[0] not in doubtful)]

@@ -11,7 +11,6 @@ from launcher.errors import Problem
 from launcher.spec.origins import Key, Origins
 from launcher.spec.values import Amount, Count, Duration, Interval, MetricRegex, Text, VariableName
 
-FORMAT = 1
 DEFAULT_PYTORCH = "2.14"
 
 
@@ -190,6 +189,15 @@ class JobSpec(Section):
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
     _local: bool = PrivateAttr(False)
+
+    def loaded_from(self, origins: Origins, *, local: bool) -> Self:
+        """Notes where its values were written. Copies keep that."""
+        self._origins, self._local = origins, local
+        return self
+
+    @property
+    def origins(self) -> Origins:
+        return self._origins
 
     @property
     def for_local(self) -> bool:

@@ -22,7 +22,7 @@ class _Finder:
         self.problems: list[Problem] = []
 
     def find(self, key: KeyPath, text: str, kind: str = "file or folder") -> str:
-        folders = self._spec._origins.of(key).folders
+        folders = self._spec.origins.of(key).folders
         if not folders:
             # From a job record: it was checked where the job was submitted, and need not exist here.
             return text
@@ -43,7 +43,7 @@ class _Finder:
 
     def wheels(self, key: KeyPath, pattern: str) -> list[str]:
         if "*" in pattern:
-            for folder in self._spec._origins.of(key).folders:
+            for folder in self._spec.origins.of(key).folders:
                 wanted = Path(os.path.abspath(folder / pattern))
                 if matches := sorted(wanted.parent.glob(wanted.name)):
                     return list(map(str, matches))
@@ -83,4 +83,4 @@ def with_absolute_paths(spec: JobSpec) -> tuple[JobSpec, list[Problem]]:
 
 def _uri_key(spec: JobSpec, channel: str) -> KeyPath:
     spelt_out = ("inputs", channel, "uri")
-    return spelt_out if spelt_out in spec._origins.known else spelt_out[:2]
+    return spelt_out if spelt_out in spec.origins.known else spelt_out[:2]

@@ -98,6 +98,4 @@ def resolve(spec: JobSpec, lookup: Lookup) -> JobSpec:
         except UsageError as error:
             raise SpecError([spec.problem(path, str(error))]) from None
 
-    resolved = JobSpec.model_validate(map_leaves(spec.to_dict(), fill))
-    resolved._origins, resolved._local = spec._origins, spec._local
-    return resolved
+    return JobSpec.model_validate(map_leaves(spec.to_dict(), fill)).loaded_from(spec.origins, local=spec.for_local)

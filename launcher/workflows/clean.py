@@ -33,18 +33,18 @@ def find_leftovers(older_than: float) -> list[Leftover]:
     runs: dict[str, list[LocalJob]] = defaultdict(list)
     for job in map(LocalJob, local_names()):
         try:
-            job._describe()
-            runs[job._record().run].append(job)
+            job.describe()
+            runs[job.record.run].append(job)
         except (LaunchError, OSError) as error:
             log.warning("left alone: %s", error)
 
     leftovers, in_use = [], set()
     for jobs in runs.values():
         # A run's jobs share checkpoints, so they go together or not at all.
-        if all((job._describe().ended or cutoff + 1) <= cutoff for job in jobs):
+        if all((job.describe().ended or cutoff + 1) <= cutoff for job in jobs):
             leftovers += [Leftover("job", job.name, _size(JobFolder(job.name).root)) for job in jobs]
         else:
-            in_use |= {used for job in jobs for used in (job._record().code.sha256, job._record().image)}
+            in_use |= {used for job in jobs for used in (job.record.code.sha256, job.record.image)}
     for archive in sorted((home() / "bundles").glob(f"*/{BUNDLE_FILE}")):
         if archive.parent.name not in in_use and archive.stat().st_mtime <= cutoff:
             leftovers.append(Leftover("bundle", archive.parent.name, archive.stat().st_size))

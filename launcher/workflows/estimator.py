@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.aws.account import Account
+from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.backends.sagemaker.images import push_image
-from launcher.backends.sagemaker.submit import Draft
 from launcher.errors import SpecError
 from launcher.plan.choices import choices
-from launcher.plan.model import Plan
-from launcher.plan.names import job_name
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
+from launcher.workflows.lookups import looked_up
 from launcher.workflows.prepare import load, prepare
 
 if TYPE_CHECKING:
@@ -39,29 +35,12 @@ def to_estimator(
     if len(choices(spec)) > 1:
         raise SpecError([spec.problem("resources.fallback", "an estimator asks for one cluster. Remove it.")])
     bundle = prepare(spec)
-    draft = Draft.of(_account_of(session), spec, bundle.code, job_name(spec.name))
+    backend = SageMakerBackend(_account_of(session))
+    draft = backend.draft(looked_up(spec, backend), bundle)
     if spec.image.needs_build:
-        draft = draft.with_context(baked=True, image=push_image(draft.account, draft.spec, bundle))
-    return pytorch.PyTorch.from_draft(draft, bundle, session or arguments.plain_session(draft.account))
-
-
-def check_for_sdk(spec: JobSpec, plan: Plan) -> None:
-    """Loads the SDK quietly. Raises where it is not installed, or cannot send the plan."""
-    for name in ("sagemaker", "sagemaker.config"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    # The SDK logs to the stdout that it finds as it loads, and ours is for the job's name.
-    with redirect_stdout(sys.stderr):
-        from launcher.backends.sagemaker.sdk import arguments
-    arguments.check_sendable(spec, plan)
-
-
-def submit_through_sdk(account: Account, spec: JobSpec, plan: Plan) -> None:
-    """Has the SDK's own estimator create the job, after `check_for_sdk` and the uploads."""
-    from launcher.backends.sagemaker.sdk import arguments
-
-    session = arguments.plain_session(account, sagemaker_client=account.client("sagemaker"))
-    estimator = arguments.estimator_for(arguments.PyTorch, spec, plan, session)
-    estimator.fit(arguments.channels(plan), wait=False, job_name=plan.name)
+        draft = draft.with_context(image=push_image(draft.account, draft.spec, bundle))
+    plan, session = draft.plan(), session or arguments.plain_session(draft.account)
+    return arguments.estimator_for(pytorch.PyTorch, draft.spec, plan, session).adopt(draft, bundle, plan)
 
 
 def _account_of(session: Session | None) -> Account:

@@ -2,52 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from launcher.aws.account import Account
-from launcher.backends.local.job import LocalJob, local_names
 from launcher.errors import NoSuchJob, UsageError
-from launcher.jobs.job import Job
+from launcher.jobs.backend import Backend
+from launcher.jobs.job import TrainingJob
 from launcher.plan.names import base_name, without_suffix
-from launcher.workflows.find import find_job
+from launcher.spec.model import JobSpec
+from launcher.spec.substitute import Lookup, resolve
+from launcher.workflows.find import find_run
 
 
-def lookup_for(account: Account, *, local: bool) -> Callable[[str], str]:
+def looked_up(spec: JobSpec, backend: Backend[Any]) -> JobSpec:
+    """The spec as a back end takes it."""
+    return resolve(spec, lookup_for(replace(backend, account=backend.account.for_spec(spec))))
+
+
+def lookup_for(backend: Backend[Any]) -> Lookup:
     def lookup(name: str) -> str:
         kind, _, argument = name.partition(":")
         if kind == "bucket":
-            return account.bucket
+            return backend.account.bucket
         if kind == "secret":
-            return account.secret(argument)
-        return _model_uri(argument.removesuffix(".model"), account, local)
+            return backend.account.secret(argument)
+        return _model_uri(argument.removesuffix(".model"), backend)
 
     return lookup
 
 
-def _model_uri(name: str, account: Account, local: bool) -> str:
+def _model_uri(name: str, backend: Backend[Any]) -> str:
     try:
-        job = _newest_completed(base_name(name), account, local) or find_job(name, account)
+        job = _newest_completed(base_name(name), backend) or find_run(name, backend.account).job
     except NoSuchJob as error:
         raise UsageError(f"${{job:{name}.model}}: {error}") from None
-    status = job._describe()
-    if status.backend == "local" and not local:
+    status = job.describe()
+    if job.backend == "local" != backend.name:
         raise UsageError(f"{job.name} ran on this machine. `launch fetch` its model, and give that folder as an input.")
     if status.status != "Completed":
         raise UsageError(f"{job.name} is {status.status}, so it has no finished model.")
-    return job._artifact_uri("model")
+    return job.artifact_uri("model")
 
 
-def _newest_completed(spec_name: str, account: Account, local: bool) -> Job | None:
+def _newest_completed(spec_name: str, backend: Backend[Any]) -> TrainingJob | None:
     """A spec's `name` stands for its newest Completed job on the same back end."""
-    if local:
-        statuses = [LocalJob(name)._describe() for name in local_names() if without_suffix(name) == spec_name]
-        newest = max(
-            (each for each in statuses if each.status == "Completed"), key=lambda each: each.created or 0, default=None
-        )
-        return LocalJob(newest.name) if newest else None
-    from launcher.backends.sagemaker.job import SageMakerJob, list_jobs
-
-    completed = list_jobs(account, contains=spec_name, status="Completed")
-    return next(
-        (SageMakerJob(account, each.name) for each in completed if without_suffix(each.name) == spec_name), None
-    )
+    completed = backend.list_jobs(contains=spec_name, status="Completed")
+    return next((backend.find(each.name) for each in completed if without_suffix(each.name) == spec_name), None)

@@ -69,7 +69,7 @@ def preview(spec: JobSpec, account: Account | None = None) -> tuple[Plan, Bundle
     bundle = prepare(spec)
     account, region = account or Account(), None
     with suppress(NotSetUp):
-        region = account._given_region or _known(spec.aws.region) or account.region
+        region = account.given_region or _known(spec.aws.region) or account.region
     return offline_plan(spec, bundle.code, region=region), bundle
 
 

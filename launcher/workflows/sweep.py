@@ -12,26 +12,30 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.history import remember
+from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.backends.sagemaker.prices import hourly_prices
 from launcher.errors import LaunchError, ServiceError, SpecError, UsageError
-from launcher.jobs.job import Job
+from launcher.jobs.backend import Backend
+from launcher.jobs.run import Run
 from launcher.jobs.status import Status
 from launcher.packaging.bundle import Bundle, pack
 from launcher.packaging.review import review
 from launcher.plan.choices import clusters
 from launcher.plan.names import job_name, without_suffix
+from launcher.spec.code import CODE_KEYS
 from launcher.spec.explain import did_you_mean
 from launcher.spec.layers import file_layer
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
+from launcher.workflows.lookups import looked_up
 from launcher.workflows.prepare import load, offline_plan
 
 log = logging.getLogger(__name__)
@@ -43,7 +47,6 @@ _TOKEN = re.compile(r""""[^"]*"|(?<![^,\[{ ])'[^']*'|.""", re.DOTALL)
 _LOWER_IS_BETTER = re.compile(r"loss|\berr|error|perplexity|\b(ppl|nll|fid|[wc]er|r?mse|mae)\b")
 _SCORE = re.compile(r"accuracy|\b(acc\d*|top1|score|f1|m?ap|m?iou|auc|bleu)\b")
 _HELD_OUT = re.compile(r"\b(val|valid|validation|eval|test|dev)\b")
-_PLACES = {"entrypoint", "source", "include", "requirements"}
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def plan_trials(
         hourly_prices(account, {cluster.instance_type for spec in specs for cluster in clusters(spec)})
     bundles, trials, warnings = {}, {}, _likely_slips(path, points[0])
     for point, spec in zip(points, specs, strict=True):
-        places = json.dumps([spec.model_dump(include=_PLACES), spec.uses_toolkit])
+        places = json.dumps([spec.model_dump(include=set(CODE_KEYS)), spec.uses_toolkit])
         if places not in bundles:
             bundles[places] = pack(spec)
         bundle = bundles[places]
@@ -118,7 +121,7 @@ def plan_trials(
         if findings.problems:
             raise SpecError(findings.problems)
         warnings += findings.warnings
-        settings = json.dumps([bundle.code.sha256, bundle.code.entrypoint, spec.model_dump(exclude=_PLACES)])
+        settings = json.dumps([bundle.code.sha256, bundle.code.entrypoint, spec.model_dump(exclude=set(CODE_KEYS))])
         key = hashlib.sha256(settings.encode()).hexdigest()
         worst_case = offline_plan(spec, bundle.code, region=region).cost.worst_case
         trials[key] = Trial(point, _with_own_prefix(spec, key), bundle, key, worst_case)
@@ -142,12 +145,11 @@ def _likely_slips(path: Path, keys: Iterable[str]) -> list[str]:
 
 def other_sweeps(trials: Sequence[Trial], account: Account) -> list[str]:
     """The jobs that still run on SageMaker for a sweep of the same name, but of other code or settings."""
-    from launcher.backends.sagemaker.job import list_jobs
-
     ours = {trial.name for trial in trials}
     base = without_suffix(trials[0].name)
     with suppress(ServiceError):
-        running = list_jobs(account.for_spec(trials[0].spec), contains=f"{base}-k", status="InProgress")
+        backend = SageMakerBackend(account.for_spec(trials[0].spec))
+        running = backend.list_jobs(contains=f"{base}-k", status="InProgress")
         return [job.name for job in running if job.name not in ours and without_suffix(job.name) == base]
     return []
 
@@ -158,9 +160,7 @@ def _with_own_prefix(spec: JobSpec, key: str) -> JobSpec:
     return respec(spec, [f"checkpoints.uri={uri.rstrip('/')}/{job_name(spec.name, key)}/"]) if uri else spec
 
 
-def run_trials(
-    trials: Sequence[Trial], run: Callable[[Trial], Job], parallel: int, stop: threading.Event
-) -> list[Trial]:
+def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, stop: threading.Event) -> list[Trial]:
     """In order, so that a repeated sweep meets its running jobs before it starts new ones, and the cap holds."""
     for trial in trials:
         # Now, because a sweep takes hours and its owner goes on editing.
@@ -175,7 +175,8 @@ def run_trials(
             if trial is None:
                 return
             try:
-                status = run(trial).status()
+                job = backend.start(looked_up(trial.spec, backend), trial.bundle, trial.key)
+                status = Run(backend, job).wait().status()
                 results[index] = replace(trial, status=status)
                 log.info("%s: %s", status.name, status.status)
             except (LaunchError, OSError) as error:
@@ -190,51 +191,6 @@ def run_trials(
     for worker in workers:
         worker.join()
     return results
-
-
-def on_sagemaker(account: Account) -> Callable[[Trial], Job]:
-    from launcher.backends.sagemaker.fallback import follow_run
-
-    # One at a time: the first uploads the bundle for all, and CreateTrainingJob has a rate limit.
-    submitting = threading.Lock()
-
-    def run(trial: Trial) -> Job:
-        with submitting:
-            job = _submit_once(trial, account.for_spec(trial.spec))
-        return follow_run(job)
-
-    return run
-
-
-def _submit_once(trial: Trial, account: Account) -> Job:
-    """Not `submit`, which would pack the source as it is by now."""
-    from launcher.backends.sagemaker.job import SageMakerJob
-    from launcher.backends.sagemaker.submit import Draft
-
-    if (job := SageMakerJob(account, trial.name)).exists():
-        log.info("%s exists, so nothing new was started.", job.name)
-        remember(job.name, account.region, account.profile)
-        return job
-    draft = Draft.of(account, trial.spec, trial.bundle.code, trial.name)
-    draft = draft.with_context(baked=trial.spec.image.needs_build)
-    return draft.send(draft.plan(), trial.bundle, repeatable=True)
-
-
-def on_this_machine(engine: str, account: Account) -> Callable[[Trial], Job]:
-    from launcher.backends.local.job import LocalJob, local_names
-    from launcher.backends.local.runner import Runner, resume_local
-
-    def run(trial: Trial) -> Job:
-        namesakes = (LocalJob(name) for name in local_names() if without_suffix(name) == without_suffix(trial.name))
-        earlier = [job for job in namesakes if job._record().run == trial.name]
-        if not earlier:
-            runner = Runner(trial.spec, trial.bundle.code, engine=engine, exact_image=False, account=account)
-            return runner.run(runner.plan(name=trial.name))
-        job = max(earlier, key=lambda each: each._describe().created or 0)
-        job.wait()
-        return resume_local(job, account=account) if job._was_cut_short() else job
-
-    return run
 
 
 def ranked(trials: Sequence[Trial], metric: str | None, maximize: bool | None) -> tuple[str | None, list[Trial]]:

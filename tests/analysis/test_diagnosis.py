@@ -8,8 +8,9 @@ from common.errors import DataError
 from launcher.analysis.advice import advice_for
 from launcher.analysis.diagnosis import diagnose
 from launcher.analysis.kinds import of_failure
+from launcher.aws.account import Account
 from launcher.contract.events import Failure
-from launcher.workflows.find import find_job
+from launcher.workflows.find import find_run
 from tests.support.cloud import foreign_job, submitted
 from tests.support.command import launch, launch_json, write_project
 from tests.support.local_runs import launching, plain_project, run, until
@@ -137,7 +138,7 @@ def test_a_failure_on_sagemaker_reads_the_same_from_an_empty_home(standin, tmp_p
     )
     job.wait()
     monkeypatch.setenv("LAUNCH_HOME", str(tmp_path / "teammate"))
-    found = diagnose(find_job(job.name))
+    found = diagnose(find_run(job.name, Account()).job)
     assert (found.kind, found.host, found.file, found.line) == ("script", "algo-2", "train.py", 2)
 
 
@@ -198,7 +199,7 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
     for line in log.splitlines():
         inert.logs.write("theirs-why/algo-1-1", line)
     job.end("Failed", "AlgorithmError: ExecuteUserScriptError: ExitCode 1")
-    found = diagnose(find_job("theirs-why"))
+    found = diagnose(find_run("theirs-why", Account()).job)
     assert (found.kind, found.rank, found.file, found.line, found.knock_on) == (
         "gpu-memory",
         1,
@@ -207,7 +208,7 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
         ["rank 0"],
     )
     assert not re.search(r"None|\{", found.advice)
-    assert advice_for("script", "", find_job("theirs-why")._describe(), {}) == "Mend the script."
+    assert advice_for("script", "", find_run("theirs-why", Account()).job.describe(), {}) == "Mend the script."
 
 
 @pytest.mark.parametrize(

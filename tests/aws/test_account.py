@@ -100,3 +100,8 @@ def test_a_profile_whose_role_is_refused_does_not_read_as_a_denied_call(inert, t
     inert.deny("sts:AssumeRole")
     with pytest.raises(NoAccess, match=r"sts:AssumeRole.*--profile"):
         Account(profile="team").client("s3").list_buckets()
+
+
+def test_a_secret_named_by_its_arn_is_read_in_its_own_region(inert):
+    arn = Account("eu-west-1").client("secretsmanager").create_secret(Name="far", SecretString='{"n": 3}')["ARN"]
+    assert Account("us-east-1").secret(f"{arn}#n") == "3"

@@ -10,9 +10,9 @@ from unittest.mock import patch
 
 import pytest
 
+from launcher import find_job
 from launcher.errors import NoSuchJob, UsageError
 from launcher.packaging.bundle import pack
-from launcher.workflows.find import find_job
 from launcher.workflows.prepare import load
 from tests.support.command import LAUNCH, launch, launch_json
 from tests.support.local_runs import launching, plain_project, printed, run
@@ -178,4 +178,4 @@ def test_clean_shows_first_and_spares_what_is_recent_or_running(tmp_path, launch
         removed = launch_json("clean", "--older-than", "0", "--yes", env=without_docker)["items"]
         assert [item["kind"] for item in removed] == ["job", "bundle"]
         assert os.listdir(launch_home / "jobs") == [running.name]
-        assert os.listdir(launch_home / "bundles") == [running._record().code.sha256]
+        assert os.listdir(launch_home / "bundles") == [running.record.code.sha256]

@@ -1,17 +1,31 @@
 """Submits small projects to the stand-in from inside the test's own process, which is far cheaper than the command."""
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.submit import submit
+from launcher.backends.sagemaker.backend import SageMakerBackend
+from launcher.jobs.run import Run
+from launcher.workflows import start
 from launcher.workflows.prepare import load
 from tests.support.command import write_project
 
 PLAIN = "entrypoint: train.py\ndistribution: none\n"
 
 
+def submit(spec, account=None, idempotency_key=None, **options):
+    return start.start(SageMakerBackend(account or Account(), **options), spec, idempotency_key)
+
+
+def resume(job, overrides=()):
+    return start.resume(SageMakerBackend(job.account), job, overrides)
+
+
+def run_of(job):
+    return Run(SageMakerBackend(job.account), job)
+
+
 def submitted(folder, spec="", *overrides, train="", account=None, **options):
     """Writes a torch-free project with `spec` added to its job.yaml, and returns the submitted job."""
     path = write_project(folder, PLAIN + spec, train=train)
-    return submit(load(path, overrides), account=account or Account(), **options)
+    return submit(load(path, overrides), account, **options)
 
 
 def foreign_job(standin, name, **fields):

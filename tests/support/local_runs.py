@@ -10,8 +10,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from launcher.aws.account import Account
+from launcher.backends.local.backend import LocalBackend
 from launcher.backends.local.job import LocalJob, local_names
-from launcher.backends.local.runner import run_local
+from launcher.workflows import start
 from launcher.workflows.prepare import load
 from tests.support.command import LAUNCH, write_project
 from tests.support.docker import small_image
@@ -33,8 +35,12 @@ def plain_project(folder, script, spec="", hosts=1):
     return write_project(folder, head + textwrap.dedent(spec), train=textwrap.dedent(script))
 
 
-def run(spec, *overrides, engine="process", **options):
-    return run_local(load(spec, overrides, local=True), engine=engine, **options)
+def here(engine="process", account=None, **options):
+    return LocalBackend(account or Account(), engine=engine, **options)
+
+
+def run(spec, *overrides, **options):
+    return start.start(here(**options), load(spec, overrides, local=True))
 
 
 def log_of(job):
@@ -51,7 +57,7 @@ def until(condition):
 
 def printed(job, text, times=1):
     """Blocks until the job's log holds `text` that many times."""
-    until(lambda: log_of(job).count(text) >= times or job._describe().has_ended)
+    until(lambda: log_of(job).count(text) >= times or job.describe().has_ended)
     assert log_of(job).count(text) >= times, log_of(job)
 
 

@@ -35,7 +35,7 @@ def test_a_local_sweep_goes_on_after_its_client_died_and_ranks_the_jobs(tmp_path
     command = ["sweep", spec, "--local", "--engine", "process", "--grid", "hyperparameters.x=1,0,2"]
     with launching(*command) as (_, first):
         printed(first, "started")
-    until(lambda: first._describe().has_ended)
+    until(lambda: first.describe().has_ended)
     hold.unlink()
 
     result = launch_json(*command, "--parallel", 2, expect=1)

@@ -6,12 +6,13 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from launcher.aws.account import Account
+from launcher.aws.errors import translated
 from launcher.contract.layout import Layout
 from launcher.contract.storage import path_of, split_s3
 from launcher.errors import UsageError
@@ -26,9 +27,6 @@ COPIED_FILES = 2000
 _PARALLEL_DOWNLOADS = 8
 _CHUNK_BYTES = 2**20
 
-# Lends an S3 client, and turns its errors into launch's. Called only where a channel is in S3.
-S3 = Callable[[], AbstractContextManager[Any]]
-
 
 @dataclass(frozen=True)
 class Channel:
@@ -38,15 +36,15 @@ class Channel:
     copied: bool
 
 
-def fetch_channels(request: Mapping[str, Any], downloads: Path, s3: S3) -> list[Channel]:
+def fetch_channels(request: Mapping[str, Any], downloads: Path, account: Account) -> list[Channel]:
     """Downloads the channels that are in S3."""
     channels = []
     for channel in request["InputDataConfig"]:
         name, data = channel["ChannelName"], channel["DataSource"]["S3DataSource"]
         if data["S3Uri"].startswith("s3://"):
             source = downloads / name
-            with s3() as client:
-                _download(client, name, data["S3Uri"], source)
+            with translated("s3:GetObject"):
+                _download(account.client("s3"), name, data["S3Uri"], source)
         else:
             source = path_of(data["S3Uri"])
             if not source.exists():

@@ -8,13 +8,14 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from launcher.backends.local.channels import S3, Channel, deliver, fetch_channels
+from launcher.aws.account import Account
+from launcher.backends.local.channels import Channel, deliver, fetch_channels
 from launcher.backends.local.engines.base import Engine, LocalHost, host_name
 from launcher.backends.local.folder import JobFolder, JobState
 from launcher.backends.local.hardware import THREADS_VARIABLE
@@ -25,6 +26,7 @@ from launcher.backends.local.trees import make_tree, pack_artifacts, resource_co
 from launcher.contract.layout import DEFAULT_GRACE_SECONDS, GRACE_VARIABLE, Layout
 from launcher.contract.storage import path_of
 from launcher.errors import LaunchError, UsageError
+from launcher.jobs.backend import OnLine
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase
 from launcher.plan.model import Plan
@@ -63,24 +65,18 @@ class Machine:
 
     engine: Engine
     threads: int
-    gpus: list[str] = field(default_factory=list)
-    gpus_per_host: int = 0
-    exact_image: bool = False
+    gpus: list[str]
+    gpus_per_host: int
+    exact_image: bool
 
 
 class LocalCluster:
     def __init__(
-        self,
-        plan: Plan,
-        machine: Machine,
-        *,
-        s3: S3,
-        on_line: Callable[[LogLine], None] | None = None,
-        disturbance: Disturbance | None = None,
+        self, plan: Plan, machine: Machine, account: Account, on_line: OnLine | None, disturbance: Disturbance | None
     ) -> None:
         self.stop: Shutdown | None = None
         self._plan, self._machine = plan, machine
-        self._s3, self._on_line, self._disturbance = s3, on_line, disturbance
+        self._account, self._on_line, self._disturbance = account, on_line, disturbance
         self._folder = JobFolder(plan.name)
         self._store = path_of(plan.record.settings.checkpoints.uri or "")
         self._state = JobState(
@@ -132,7 +128,7 @@ class LocalCluster:
     def _run_attempts(self, log: LogWriter, lock: int) -> Outcome:
         self._folder.scratch.mkdir(mode=0o700)
         self._enter("Downloading")
-        channels = fetch_channels(self._plan.request, self._folder.downloads, self._s3)
+        channels = fetch_channels(self._plan.request, self._folder.downloads, self._account)
         _running.add(self)
         while not self._stop_order():
             outcome = self._run_attempt(channels, log, lock)

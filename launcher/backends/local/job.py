@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING
+from functools import cached_property
+from typing import IO
 
 from launcher.backends.local.folder import JobFolder, JobState, jobs_folder
 from launcher.backends.local.log import read_log, read_log_backwards
 from launcher.backends.local.trees import pack_artifacts
+from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.record import JobRecord, RecordError
 from launcher.contract.storage import FolderStore, path_of
 from launcher.errors import LaunchError, NoSuchJob
-from launcher.jobs.job import Artifact, Job
+from launcher.jobs.job import Artifact, TrainingJob
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
-
-if TYPE_CHECKING:
-    from launcher.contract.catalog import StoredCheckpoint
 
 _ORPHANED = "the launch process that ran this job was killed, and its hosts with it."
 
@@ -26,18 +25,17 @@ def local_names() -> list[str]:
     return sorted(state.parent.name for state in jobs_folder().glob("*/state.json"))
 
 
-class LocalJob(Job):
-    _backend = "local"
-    _poll_seconds = 0.2
+class LocalJob(TrainingJob):
+    backend = "local"
+    poll_seconds = 0.2
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._folder = JobFolder(name)
-        self._known_record: JobRecord | None = None
         if os.sep in name or not self._folder.state.is_file():
             raise NoSuchJob(f"no local job is named {name}. `launch list` shows those that exist.")
 
-    def _state(self) -> JobState:
+    def state(self) -> JobState:
         # Asked first: a job that ends by itself writes its state before it lets go of the lock.
         running = self._folder.is_running()
         state = self._folder.read_state()
@@ -49,8 +47,8 @@ class LocalJob(Job):
             state.status = "Stopping"
         return state
 
-    def _describe(self) -> Status:
-        state = self._state()
+    def describe(self) -> Status:
+        state = self.state()
         return Status(
             name=self.name,
             backend="local",
@@ -67,41 +65,39 @@ class LocalJob(Job):
             phases=state.phases,
         )
 
-    def _was_cut_short(self) -> bool:
+    def was_cut_short(self) -> bool:
         """Whether a stop or the death of launch ended it, and not its script or its time limit."""
-        state = self._state()
+        state = self.state()
         return state.failure_reason == _ORPHANED or state.phases[-1].name == "Stopped"
 
-    def _sibling(self, name: str) -> Job:
+    def sibling(self, name: str) -> LocalJob:
         return LocalJob(name)
 
-    def _record(self) -> JobRecord:
+    @cached_property
+    def record(self) -> JobRecord:
         try:
-            self._known_record = self._known_record or JobRecord.from_json(self._folder.record.read_bytes())
+            return JobRecord.from_json(self._folder.record.read_bytes())
         except RecordError as error:
             raise LaunchError(f"{self._folder.record}: {error}") from None
-        return self._known_record
 
-    def _log(self, *, follow: bool = False, since: float | None = None, host: str | None = None) -> Iterator[LogLine]:
+    def lines(self, *, follow: bool = False, since: float | None = None, host: str | None = None) -> Iterator[LogLine]:
         lines = read_log(self._folder.log, may_grow=lambda: follow and self._folder.is_running())
         return (line for line in lines if line.time >= (since or 0) and host in (None, line.host))
 
-    def _log_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
+    def lines_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
         return (line for line in read_log_backwards(self._folder.log) if host in (None, line.host))
 
-    def _checkpoints(self) -> list[StoredCheckpoint]:
-        from launcher.contract.catalog import stored_checkpoints
-
-        uri = self._record().settings.checkpoints.uri
+    def checkpoints(self) -> list[StoredCheckpoint]:
+        uri = self.record.settings.checkpoints.uri
         return stored_checkpoints(FolderStore(path_of(uri))) if uri else []
 
-    def _request_stop(self) -> None:
+    def request_stop(self) -> None:
         self._folder.stop_request.touch()
 
-    def _artifact_uri(self, kind: Artifact) -> str:
+    def artifact_uri(self, kind: Artifact) -> str:
         return self._folder.artifact(kind).as_uri()
 
-    def _open_artifact(self, kind: Artifact) -> IO[bytes] | None:
+    def open_artifact(self, kind: Artifact) -> IO[bytes] | None:
         archive = self._folder.artifact(kind)
         if not archive.exists() and self._folder.hosts.exists() and not self._folder.is_running():
             # launch was killed before it could pack them.

@@ -1,14 +1,12 @@
-"""Runs a spec, or an earlier job's code, on this machine."""
+"""Plans a spec, or an earlier job's code, for this machine, and hands it to the cluster."""
 
 from __future__ import annotations
 
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 from launcher.aws.account import Account
 from launcher.aws.errors import NotSetUp, translated
@@ -19,121 +17,27 @@ from launcher.backends.local.hardware import THREADS_VARIABLE, gpus_per_host, th
 from launcher.backends.local.job import LocalJob
 from launcher.contract.record import Code, JobRecord
 from launcher.contract.storage import path_of, replacing
-from launcher.errors import LaunchError, SpecError, UsageError
+from launcher.errors import LaunchError
 from launcher.home import home
-from launcher.jobs.job import Job
-from launcher.jobs.logs import LogLine, readable
-from launcher.packaging.docker import inspect_image
+from launcher.jobs.backend import OnLine
 from launcher.plan.build import make_plan
 from launcher.plan.locations import Locations
 from launcher.plan.model import Context, Plan
 from launcher.plan.names import job_name
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
-from launcher.spec.substitute import resolve
-from launcher.workflows.lookups import lookup_for
-from launcher.workflows.prepare import prepare
 
 logger = logging.getLogger(__name__)
-
-OnLine = Callable[[LogLine], None]
-
-_PACKED_KEYS = ("entrypoint", "source", "include", "requirements", "supervisor")
-
-
-def run_local(
-    spec: JobSpec,
-    *,
-    engine: str = "auto",
-    exact_image: bool = False,
-    on_line: OnLine | None = None,
-    account: Account | None = None,
-    name: str | None = None,
-) -> Job:
-    """Runs the job here, and blocks until it has ended, well or badly. `on_line` is given its log as it comes."""
-    runner = Runner(spec, packed(spec), engine=engine, exact_image=exact_image, account=account)
-    return runner.run(runner.plan(name=name), on_line=for_people(on_line))
-
-
-def resume_local(
-    job: Job, overrides: Sequence[str] = (), *, on_line: OnLine | None = None, account: Account | None = None
-) -> Job:
-    """Continues a local job that has ended, as a new one: its code, engine, image, thread count and checkpoints."""
-    assert isinstance(job, LocalJob)
-    state, record = job._state(), job._record()
-    if state.ended is None:
-        raise UsageError(f"{job.name} is still running. `launch stop` it first.")
-    spec = _respecified(record, overrides)
-    _provide_bundle(record, account or Account())
-    store = path_of(record.settings.checkpoints.uri or "")
-    if not store.is_dir():
-        raise LaunchError(
-            f"the checkpoints of {job.name} were in {store}, which is gone. `launch local` starts afresh."
-        )
-    if not any(store.iterdir()):
-        logger.warning("%s stored no checkpoint, so the new job starts from the beginning.", job.name)
-    ran_in = (
-        record.image if state.engine == "docker" and _same_image(spec, record) and inspect_image(record.image) else None
-    )
-    runner = Runner(
-        spec, record.code, engine=state.engine, exact_image=state.exact_image, account=account, ran_in=ran_in
-    )
-    return runner.run(runner.plan(parent=record), threads=state.threads, on_line=for_people(on_line))
-
-
-def rerun_local(
-    job: Job,
-    overrides: Sequence[str] = (),
-    *,
-    engine: str = "auto",
-    exact_image: bool = False,
-    on_line: OnLine | None = None,
-    account: Account | None = None,
-) -> Job:
-    """Runs the code and spec of a job of either back end here, from the beginning, as a run of its own."""
-    record = job._record()
-    if record is None:
-        raise UsageError(f"launch did not submit {job.name}, so its code and spec are not known.")
-    account = getattr(job, "account", None) or account or Account()
-    spec = _respecified(record, overrides)
-    _provide_bundle(record, account)
-    # A Dockerfile is not part of the bundle, so what it built is all that remains of it.
-    keeps_image = not isinstance(job, LocalJob) and (exact_image or spec.image.dockerfile) and _same_image(spec, record)
-    ran_in = record.image if keeps_image else None
-    runner = Runner(spec, record.code, engine=engine, exact_image=exact_image, account=account, ran_in=ran_in)
-    threads = job._state().threads if isinstance(job, LocalJob) else None
-    return runner.run(runner.plan(), threads=threads, on_line=for_people(on_line))
-
-
-def packed(spec: JobSpec) -> Code:
-    bundle = prepare(spec)
-    bundle.archive()
-    return bundle.code
-
-
-def for_people(on_line: OnLine | None) -> OnLine | None:
-    def show(line: LogLine) -> None:
-        if on_line and (shown := readable(line)):
-            on_line(shown)
-
-    return show if on_line else None
 
 
 class Runner:
     """A spec whose engine, image and GPUs are settled, ready to run any number of times."""
 
     def __init__(
-        self,
-        spec: JobSpec,
-        code: Code,
-        *,
-        engine: str,
-        exact_image: bool,
-        account: Account | None,
-        ran_in: str | None = None,
+        self, spec: JobSpec, code: Code, account: Account, *, engine: str, exact_image: bool, ran_in: str | None
     ) -> None:
-        self._account = (account or Account()).for_spec(spec)
-        self.spec = resolve(spec, lookup_for(self._account, local=True))
+        self._account = account.for_spec(spec)
+        self.spec = spec
         self.choice = choose_engine(engine, exact_image=exact_image)
         self._code = code
         processes = spec.resources.processes_per_host
@@ -177,38 +81,25 @@ class Runner:
         )
         engine = self.choice.engine(plan, self._account)
         machine = Machine(engine, threads, self.choice.gpus, self._gpus_per_host, self.choice.exact_image)
-        LocalCluster(plan, machine, s3=partial(_s3, self._account), on_line=on_line, disturbance=disturbance).run()
+        LocalCluster(plan, machine, self._account, on_line, disturbance).run()
         return LocalJob(plan.name)
 
     def _region(self) -> str:
         """Asking boto3 would cost a third of a second, and fail where no account is set up."""
         account = self._account
-        named = account._given_region or account._spec_region or os.environ.get("AWS_DEFAULT_REGION")
+        named = account.given_region or account.spec_region or os.environ.get("AWS_DEFAULT_REGION")
         if not named and needs_aws(self.spec.to_dict()):
             with suppress(NotSetUp):
                 return account.region
         return named or "us-east-1"
 
 
-@contextmanager
-def _s3(account: Account) -> Iterator[Any]:
-    with translated("s3:GetObject"):
-        yield account.client("s3")
+def earlier_image(record: JobRecord, spec: JobSpec) -> str | None:
+    """The image that a job ran in, unless the spec now asks for another."""
+    return record.image if spec.to_dict()["image"] == record.spec["image"] else None
 
 
-def _respecified(record: JobRecord, overrides: Sequence[str]) -> JobSpec:
-    before, spec = respec(record.spec), respec(record.spec, overrides)
-    message = "cannot change, because the code is that of the earlier job. Run the spec itself instead."
-    if problems := [spec.problem(key, message) for key in _PACKED_KEYS if getattr(spec, key) != getattr(before, key)]:
-        raise SpecError(problems)
-    return spec
-
-
-def _same_image(spec: JobSpec, record: JobRecord) -> bool:
-    return spec.to_dict()["image"] == record.spec["image"]
-
-
-def _provide_bundle(record: JobRecord, account: Account) -> None:
+def provide_bundle(record: JobRecord, account: Account) -> None:
     path = path_of(Locations.in_folder(home()).bundle(record.code.sha256))
     if path.exists():
         path.touch()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
+from launcher.aws.account import Account
 from launcher.aws.best_effort import impatient_client
 from launcher.aws.ecr import EcrImage, find_digest
-from launcher.aws.errors import AwsError
+from launcher.aws.errors import ABSENT, AwsError, tolerating
 from launcher.aws.objects import Objects
 from launcher.backends.sagemaker.findings import Check, Finding
 from launcher.backends.sagemaker.prices import hourly_prices
@@ -17,10 +17,7 @@ from launcher.contract.storage import split_s3
 from launcher.errors import LaunchError
 from launcher.plan.choices import clusters
 from launcher.plan.images import base_image
-
-if TYPE_CHECKING:
-    from launcher.aws.account import Account
-    from launcher.spec.model import JobSpec
+from launcher.spec.model import JobSpec
 
 
 def bucket_checks(account: Account, spec: JobSpec) -> dict[str, Check]:
@@ -75,14 +72,11 @@ def check_image(account: Account, spec: JobSpec) -> Finding:
 def check_secret(account: Account, reference: str) -> Finding:
     """Never reads the value."""
     name, _, region = SecretReference.parse(reference)
-    try:
+    with tolerating(*ABSENT):
         account.client("secretsmanager", region).describe_secret(SecretId=name)
-    except AwsError as error:
-        if error.absent:
-            remedy = f"Correct it, or create it: `aws secretsmanager create-secret --name {name}`."
-            return Finding("failed", f"Secrets Manager has no secret {name} in {region or account.region}.", remedy)
-        raise
-    return Finding("ok", name)
+        return Finding("ok", name)
+    remedy = f"Correct it, or create it: `aws secretsmanager create-secret --name {name}`."
+    return Finding("failed", f"Secrets Manager has no secret {name} in {region or account.region}.", remedy)
 
 
 def check_price(account: Account, spec: JobSpec) -> Finding:

@@ -7,40 +7,23 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from launcher.aws import ecr
 from launcher.aws.account import Account
-from launcher.aws.errors import NotSetUp
 from launcher.contract.credentials import codeartifact_index
 from launcher.errors import ServiceError
 from launcher.packaging.bake import CLOUD_PLATFORM, bake_image
 from launcher.packaging.bundle import Bundle
-from launcher.packaging.docker import docker, docker_aloud, engine_info, log_in
+from launcher.packaging.docker import docker, docker_aloud, engine_info
 from launcher.packaging.image import build_image, leaves_base_open, named_base, tag_for
 from launcher.plan.images import base_image
 from launcher.plan.instances import has_gpus
 from launcher.spec.model import JobSpec
-from launcher.spec.substitute import placeholders, resolve
-from launcher.workflows.lookups import lookup_for
-from launcher.workflows.prepare import prepare
 
 log = logging.getLogger(__name__)
 
-_IMAGE_KEYS: Any = {"image": True, "env": True, "secrets": True, "aws": {"codeartifact"}}
 # The jobs of a sweep share one image, so the first builds it and the others find it there.
 _building = threading.Lock()
-
-
-def build(spec: JobSpec, account: Account, *, push: bool) -> str:
-    """The image's tag on this machine, or with `push` its URI in ECR."""
-    bundle = prepare(spec, baked=True)
-    account = account.for_spec(spec)
-    lookup = lookup_for(account, local=False)
-    # What stands in the inputs and hyperparameters is of no use to an image, and may not exist yet.
-    used = {name for _, name in placeholders(spec.model_dump(include=_IMAGE_KEYS))}
-    spec = resolve(spec, lambda name: lookup(name) if name in used else None)
-    return (push_image if push else bake)(account, spec, bundle)
 
 
 def bake(account: Account, spec: JobSpec, bundle: Bundle) -> str:
@@ -53,7 +36,7 @@ def bake(account: Account, spec: JobSpec, bundle: Bundle) -> str:
     base = build_image(
         spec,
         gpu=has_gpus(spec.resources.instance_type),
-        before_pull=partial(sign_in_to_pull, account),
+        before_pull=partial(ecr.sign_in_to_pull, account),
         platform=CLOUD_PLATFORM,
         default_base=base_image(spec, account.region) if wants_aws_base else None,
     )
@@ -75,20 +58,8 @@ def push_image(account: Account, spec: JobSpec, bundle: Bundle) -> str:
             log.info("%s:%s is in ECR already.", repository, image.tag)
             return f"{repository}@{digest}"
         local = local or bake(account, spec, bundle)
-        log_in(image.registry, *ecr.login_for(account, image.region))
+        ecr.sign_in(account, image)
         return _push(local, repository, f"{repository}:{image.tag}")
-
-
-def sign_in_to_pull(account: Account, name: str) -> None:
-    """Other registries are left to the user's own `docker login`."""
-    if image := ecr.EcrImage.parse(name):
-        try:
-            log_in(image.registry, *ecr.login_for(account, image.region))
-        except NotSetUp as error:
-            raise NotSetUp(
-                f"pulling {name} needs AWS credentials. Run `aws configure` or `aws sso login`, "
-                "or set image.base to an image from another registry."
-            ) from error
 
 
 def _is_on_aws_image(spec: JobSpec) -> bool:

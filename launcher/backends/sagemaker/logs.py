@@ -6,7 +6,6 @@ window of time, and a host whose lines arrive later than that window would lose 
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import threading
@@ -17,14 +16,11 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import parsedate
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
 
-from launcher.aws.errors import AwsError
+from launcher.aws.account import Account
+from launcher.aws.errors import ABSENT, tolerating
 from launcher.errors import ServiceError
 from launcher.jobs.logs import LogLine
-
-if TYPE_CHECKING:
-    from launcher.aws.account import Account
 
 GROUP = "/aws/sagemaker/TrainingJobs"
 
@@ -83,7 +79,6 @@ class LogReader:
 
     def __init__(self, account: Account, job: str, *, since: float | None = None, host: str | None = None) -> None:
         self._client = account.client("logs")
-        self._client.meta.events.register("before-parse.*.GetLogEvents", _skip_the_parser, unique_id=__name__)
         self._rate = _FEWER_CALLS_PER_SECOND if account.region in _SLOW_REGIONS else _CALLS_PER_SECOND
         self._prefix = f"{job}/"
         self._host = host
@@ -138,7 +133,9 @@ class LogReader:
 
     def _discover(self) -> None:
         found: list[tuple[float, str]] = []
-        try:
+        self._now = time.time()
+        # The group appears with the account's first job.
+        with tolerating(*ABSENT):
             for page in self._client.get_paginator("describe_log_streams").paginate(
                 logGroupName=GROUP, logStreamNamePrefix=self._prefix
             ):
@@ -148,11 +145,6 @@ class LogReader:
                 # AWS's clock stamped the lines, and this machine's may be minutes off.
                 date = parsedate(page["ResponseMetadata"]["HTTPHeaders"].get("date"))
                 self._now = timegm(date) if date else time.time()
-        except AwsError as error:
-            # The group appears with the account's first job.
-            if not error.absent:
-                raise
-            self._now = time.time()
         next_start: dict[str, float] = {}
         for start, name in sorted(found, key=itemgetter(1), reverse=True):
             host = re.sub(r"-\d{9,}$", "", name.removeprefix(self._prefix))
@@ -216,10 +208,3 @@ class LogReader:
                 for text in event["message"].removesuffix("\n").split("\n")
             ][:: self._sign]
             stream.frontier = self._sign * stream.lines[-1].time
-
-
-def _skip_the_parser(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
-    """botocore walks every field of every event, which takes ten times as long as decoding the JSON."""
-    if response_dict["status_code"] == 200:
-        customized_response_dict.update({"events": [], **json.loads(response_dict["body"])})
-        response_dict["body"] = b"{}"

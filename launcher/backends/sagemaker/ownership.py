@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.aws.account import Account
-from launcher.aws.errors import AwsError
+from launcher.aws.errors import DENIED, tolerating
 from launcher.aws.objects import Objects, Stored
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.contract.record import JobRecord
@@ -54,12 +54,9 @@ class Claim:
 
     def check(self) -> None:
         """Refuses a prefix that is another run's, or that an earlier job of this run still writes to."""
-        try:
+        # Without ListBucket an absent file reads as denied. If it is there after all, `take` fails.
+        with tolerating(*DENIED):
             self._found = self._objects.read(self._uri)
-        except AwsError as error:
-            # Without ListBucket an absent file reads as denied. If it is there after all, `take` fails.
-            if not error.denied:
-                raise
         if not self._found:
             return
         owner = self._parse(self._found.body)
@@ -113,14 +110,11 @@ class Claim:
         if owner.region != account.region:
             account = Account(owner.region, account.profile)
         try:
-            return SageMakerJob(account, str(owner.job))._describe()
+            return SageMakerJob(account, str(owner.job)).describe()
         except NoSuchJob:
             return None
 
     def _is_empty(self) -> bool:
-        try:
+        with tolerating(*DENIED):
             return not self._objects.sizes(self._prefix, limit=1)
-        except AwsError as error:
-            if error.denied:
-                return False
-            raise
+        return False

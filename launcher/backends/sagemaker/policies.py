@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.aws.ecr import EcrImage
 from launcher.backends.sagemaker.ownership import owner_uri
 from launcher.backends.sagemaker.preflight import SAGEMAKER_SERVICE
 from launcher.contract.credentials import SecretReference
 from launcher.plan.locations import Locations
-
-if TYPE_CHECKING:
-    from launcher.spec.model import JobSpec
+from launcher.spec.model import JobSpec
 
 Policy = dict[str, Any]
 

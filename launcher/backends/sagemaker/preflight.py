@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from launcher.aws.account import Account
 from launcher.aws.errors import AwsError
 from launcher.backends.sagemaker.findings import Check, Finding, Severity, run_checks
 from launcher.contract.storage import split_s3
 from launcher.errors import ServiceError
-
-if TYPE_CHECKING:
-    from launcher.aws.account import Account
-    from launcher.spec.model import JobSpec
+from launcher.spec.model import JobSpec
 
 SAGEMAKER_SERVICE = "sagemaker.amazonaws.com"
 _PATIENCE_SECONDS = 15

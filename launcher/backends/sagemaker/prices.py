@@ -10,16 +10,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from launcher.aws.account import Account
 from launcher.aws.best_effort import impatient_client, side_by_side
 from launcher.contract.storage import replacing
 from launcher.errors import ServiceError
 from launcher.home import home
-
-if TYPE_CHECKING:
-    from launcher.aws.account import Account
 
 _FRESH_SECONDS = 7 * 86400
 _RETRY_SECONDS = 15 * 60

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import reduce
 
 from launcher.aws.objects import Objects
+from launcher.backends.sagemaker.draft import Draft, announce
 from launcher.backends.sagemaker.job import SageMakerJob
-from launcher.backends.sagemaker.submit import Draft, announce
-from launcher.backends.sagemaker.uploads import OnProgress
 from launcher.contract.record import JobRecord
-from launcher.errors import LaunchError, ServiceError, SpecError, UsageError
+from launcher.errors import LaunchError, ServiceError
+from launcher.jobs.backend import OnUpload
 from launcher.plan.choices import choices
 from launcher.plan.instances import has_gpus
 from launcher.plan.locations import Locations
@@ -22,24 +20,9 @@ from launcher.spec.model import JobSpec
 
 log = logging.getLogger(__name__)
 
-_SAME_CODE = "a resume runs the code that the job ran. To run other code, submit the spec."
-_SAME_PLACE = "a resume goes on where the run's checkpoints and code are stored."
-_FIXED = {
-    **dict.fromkeys(("entrypoint", "source", "include", "requirements", "image.dockerfile", "image.base"), _SAME_CODE),
-    **dict.fromkeys(("checkpoints.uri", "checkpoints.sync", "aws.bucket", "aws.region"), _SAME_PLACE),
-}
 
-
-def resume(job: SageMakerJob, overrides: Sequence[str] = (), *, on_upload: OnProgress | None = None) -> SageMakerJob:
-    """Starts the run's next job, and returns without waiting for it. Needs nothing from this machine."""
-    status = job._describe()
-    if not status.has_ended:
-        raise UsageError(f"{job.name} is {status.status}. Wait for it with `launch wait`, or `launch stop` it first.")
-    record = job._record()
-    if not record:
-        raise UsageError(f"{job.name} has no job record, so launch did not submit it or its record was deleted.")
-    spec = respec(record.spec, overrides)
-    _refuse_what_must_stay(record, spec)
+def resume(job: SageMakerJob, record: JobRecord, spec: JobSpec, on_upload: OnUpload | None) -> SageMakerJob:
+    """Needs nothing from this machine."""
     draft = continuing(job, record, spec, job_name(spec.name))
     plan = draft.plan()
     if not draft.objects.head(record.bundle_uri):
@@ -53,7 +36,7 @@ def resume(job: SageMakerJob, overrides: Sequence[str] = (), *, on_upload: OnPro
 def continuing(job: SageMakerJob, record: JobRecord, spec: JobSpec, name: str, choice: int = 0) -> Draft:
     """The next job of the run: its code, its checkpoints, and its image where that still fits."""
     before = respec(record.spec)
-    had_gpus = has_gpus(choices(before)[record.choice].spec.resources.instance_type)
+    had_gpus = has_gpus((job.choices[record.choice] if job.choices else before.resources).instance_type)
     has = has_gpus(choices(spec)[choice].spec.resources.instance_type)
     if record.baked and has and not had_gpus:
         log.warning("the run's image was built for instances without GPUs, and may not be able to use these.")
@@ -69,24 +52,9 @@ def continuing(job: SageMakerJob, record: JobRecord, spec: JobSpec, name: str, c
     )
 
 
-def _refuse_what_must_stay(record: JobRecord, spec: JobSpec) -> None:
-    before = respec(record.spec)
-    fixed = _FIXED | ({"image": "the run's code is baked into its image."} if record.baked else {})
-    problems = [
-        spec.problem(key, f"cannot change: {reason}")
-        for key, reason in fixed.items()
-        if reduce(getattr, key.split("."), spec) != reduce(getattr, key.split("."), before)
-    ]
-    if spec.uses_toolkit != before.uses_toolkit:
-        key = "supervisor" if spec.supervisor != before.supervisor else "distribution"
-        problems.append(spec.problem(key, "cannot change who supervises: the bundle was packed for the other one."))
-    if problems:
-        raise SpecError(problems)
-
-
 def _say_where_it_starts(job: SageMakerJob, record: JobRecord) -> None:
     with suppress(ServiceError):
-        if stored := job._checkpoints():
+        if stored := job.checkpoints():
             log.info("It goes on from the checkpoint of step %d.", stored[-1].step)
         elif not Objects(job.account).sizes(str(record.settings.checkpoints.uri), limit=1):
             log.warning("%s stored no checkpoint, so the training starts from the beginning.", job.name)

@@ -18,6 +18,7 @@ def create_job(
 ) -> SageMakerJob:
     """The job's name is the token. It is `repeatable` where another client may be creating the same job."""
     job = SageMakerJob(objects.account, plan.name)
+    job.choices = plan.record.choices  # spares `submit` a read of the record that it has just written
     record = plan.record.to_json().encode()
     if repeatable:
         objects.write(plan.record_uri, record)

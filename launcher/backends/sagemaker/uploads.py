@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from launcher.aws.errors import AwsError
+from launcher.aws.errors import ABSENT, DENIED, tolerating
 from launcher.aws.objects import Objects
 from launcher.contract.storage import split_s3
 from launcher.errors import LaunchError, UsageError
+from launcher.jobs.backend import OnUpload
+from launcher.packaging.bundle import Bundle
 from launcher.packaging.contents import File, digest, list_files
-
-if TYPE_CHECKING:
-    from launcher.packaging.bundle import Bundle
-    from launcher.plan.locations import Locations
+from launcher.plan.locations import Locations
 
 log = logging.getLogger(__name__)
-
-# Told what is being sent, the bytes so far and the bytes in all. It is called from several threads.
-OnProgress = Callable[[str, int, int], None]
 
 _PARALLEL = 16
 _ONE_PART_BYTES = 8 * 2**20
@@ -30,7 +26,7 @@ _ONE_PART_BYTES = 8 * 2**20
 _sending: dict[str, threading.Lock] = {}
 
 
-def upload_bundle(objects: Objects, bundle: Bundle, uri: str, on_progress: OnProgress | None = None) -> None:
+def upload_bundle(objects: Objects, bundle: Bundle, uri: str, on_progress: OnUpload | None = None) -> None:
     with _sending.setdefault(uri, threading.Lock()):
         if not _reusable(objects, objects.head(uri)):
             _send(objects, "the bundle", {uri: bundle.archive()}, on_progress)
@@ -48,7 +44,7 @@ class LocalInput:
         self._digest = digest(self._files)
         self.uri = locations.input(self._digest)
 
-    def upload(self, objects: Objects, on_progress: OnProgress | None = None) -> None:
+    def upload(self, objects: Objects, on_progress: OnUpload | None = None) -> None:
         """Sends the files that are not there, so an upload that was cut short goes on where it stopped."""
         with _sending.setdefault(self.uri, threading.Lock()):
             missing = {self.uri + file.name: Path(file.path) for file in self._missing(objects)}
@@ -64,17 +60,14 @@ class LocalInput:
                 raise LaunchError(f"inputs.{self._channel}: {self._path} changed during its upload. Submit again.")
 
     def _missing(self, objects: Objects) -> list[File]:
-        try:
+        with tolerating(*DENIED, *ABSENT):
             sizes = objects.sizes(self.uri)
-        except AwsError as error:
-            if not (error.denied or error.absent):
-                raise
-            with ThreadPoolExecutor(_PARALLEL) as pool:
-                heads = pool.map(lambda file: objects.head(self.uri + file.name), self._files)
-                return [file for file, head in zip(self._files, heads, strict=True) if not _reusable(objects, head)]
-        if sizes and objects.kms_key and not _reusable(objects, objects.head(self.uri + max(sizes))):
-            return self._files
-        return [file for file in self._files if sizes.get(file.name) != file.size]
+            if sizes and objects.kms_key and not _reusable(objects, objects.head(self.uri + max(sizes))):
+                return self._files
+            return [file for file in self._files if sizes.get(file.name) != file.size]
+        with ThreadPoolExecutor(_PARALLEL) as pool:
+            heads = pool.map(lambda file: objects.head(self.uri + file.name), self._files)
+            return [file for file, head in zip(self._files, heads, strict=True) if not _reusable(objects, head)]
 
 
 def _reusable(objects: Objects, head: Mapping[str, Any] | None) -> bool:
@@ -85,7 +78,7 @@ def _reusable(objects: Objects, head: Mapping[str, Any] | None) -> bool:
     return bool(stored_key) if "alias/" in objects.kms_key else stored_key.endswith(objects.kms_key)
 
 
-def _send(objects: Objects, label: str, files: Mapping[str, Path], on_progress: OnProgress | None) -> None:
+def _send(objects: Objects, label: str, files: Mapping[str, Path], on_progress: OnUpload | None) -> None:
     total = sum(path.stat().st_size for path in files.values())
     if len(files) == 1 and total < _ONE_PART_BYTES:
         [(uri, path)] = files.items()

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from launcher.aws.account import Account
+from launcher.backends.local.backend import LocalBackend
 from launcher.backends.local.hardware import threads_for
-from launcher.backends.local.runner import Runner, packed
+from launcher.backends.local.runner import Runner
 from launcher.errors import Exit, LaunchError
-from launcher.jobs.job import Job
+from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import TIME_LIMITS
 from launcher.plan.model import Plan
 from launcher.plan.names import job_name
@@ -23,6 +23,8 @@ from launcher.spec.model import JobSpec
 from launcher.spec.values import parse_interval
 from launcher.workflows.drill.faults import Fault, Observer, Seen, StepFaults, TimedFaults
 from launcher.workflows.drill.weights import Comparison, compare_models
+from launcher.workflows.lookups import looked_up
+from launcher.workflows.prepare import prepare
 
 logger = logging.getLogger(__name__)
 
@@ -61,22 +63,17 @@ class DrillResult:
         return self.verdict in ("identical", "close")
 
 
-def run_drill(
-    spec: JobSpec,
-    *,
-    hosts: Sequence[int] = (),
-    engine: str = "auto",
-    exact_image: bool = False,
-    account: Account | None = None,
-) -> DrillResult:
+def run_drill(backend: LocalBackend, spec: JobSpec, hosts: Sequence[int] = ()) -> DrillResult:
     """Blocks for two runs. Raises LaunchError where they show nothing, rather than pass a job that was not tested."""
     counts = list(hosts) or [spec.resources.instance_count]
     widest = respec(spec, [_with_hosts(max(counts))]) if hosts else spec
-    runner = Runner(widest, packed(widest), engine=engine, exact_image=exact_image, account=account)
+    bundle = prepare(widest)
+    bundle.archive()
+    runner = backend.runner(looked_up(widest, backend), bundle.code)
     # Planning each count finds a batch that does not divide before anything has run.
     threads = threads_for(max(runner.plan([_with_hosts(count)]).world_size or 1 for count in set(counts)))
 
-    def run(label: str, observer: Observer, overrides: Sequence[str] = ()) -> Job:
+    def run(label: str, observer: Observer, overrides: Sequence[str] = ()) -> TrainingJob:
         plan = runner.plan([_with_hosts(counts[0]), *overrides], name=job_name(f"{spec.name[:30]}-{label}"))
         return _run(runner, plan, threads, observer)
 
@@ -93,9 +90,9 @@ def run_drill(
         disturbed = run("disturbed", faults)
 
     if not any(each.landed for each in faults.attempts):
-        ending = disturbed._describe().failure_reason or "Give it more steps, or have it save more often."
+        ending = disturbed.describe().failure_reason or "Give it more steps, or have it save more often."
         raise LaunchError(f"the drill shows nothing: {disturbed.name} ended before any fault had landed. {ending}")
-    if reason := disturbed._describe().failure_reason:
+    if reason := disturbed.describe().failure_reason:
         verdict: Verdict = "diverged"
         reason, difference = f"The job failed after an interruption: {reason.splitlines()[0]}", None
     else:
@@ -109,18 +106,18 @@ def _with_hosts(count: int) -> str:
     return f"resources.instance_count={count}"
 
 
-def _run(runner: Runner, plan: Plan, threads: int, observer: Observer) -> Job:
+def _run(runner: Runner, plan: Plan, threads: int, observer: Observer) -> TrainingJob:
     with closing(observer):
         job = runner.run(plan, threads=threads, on_line=observer.note, disturbance=observer)
-    status = job._describe()
+    status = job.describe()
     if status.status == "Stopped":
         how = f"reached {TIME_LIMITS[status.phase]}" if status.phase in TIME_LIMITS else "was stopped"
         raise DrillStopped(f"the drill did not finish: {job.name} {how}.")
     return job
 
 
-def _check_baseline(job: Job) -> None:
-    if reason := job._describe().failure_reason:
+def _check_baseline(job: TrainingJob) -> None:
+    if reason := job.describe().failure_reason:
         raise LaunchError(f"the job fails even undisturbed: {reason}\n\nSee what to change: launch why {job.name}")
 
 

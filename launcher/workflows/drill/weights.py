@@ -15,7 +15,7 @@ from launcher.backends.local.engines.docker import bind_mount
 from launcher.errors import LaunchError
 from launcher.home import home
 from launcher.jobs.artifacts import unpack
-from launcher.jobs.job import Job
+from launcher.jobs.job import TrainingJob
 from launcher.packaging.bundle import CONTAINER_PACKAGES
 
 _MODULE = "launcher.runtime.compare_weights"
@@ -31,12 +31,12 @@ class Comparison:
     unread: list[str]  # files that hold more than tensors
 
 
-def compare_models(one: Job, other: Job, image: str | None) -> Comparison:
+def compare_models(one: TrainingJob, other: TrainingJob, image: str | None) -> Comparison:
     """`image` is used where this Python has no torch."""
     with tempfile.TemporaryDirectory(dir=home(), prefix="drill-") as scratch:
         for name, job in (("one", one), ("other", other)):
             Path(scratch, name).mkdir()
-            if archive := job._open_artifact("model"):
+            if archive := job.open_artifact("model"):
                 with archive:
                     unpack(archive, Path(scratch, name))
         if image and not find_spec("torch"):

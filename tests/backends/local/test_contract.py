@@ -171,7 +171,7 @@ def test_two_runs_at_once_do_not_meet(engine, tmp_path):
                 path.touch()
 
     with ThreadPoolExecutor(2) as pool:
-        jobs = pool.map(lambda name: run(spec, engine=engine, name=name, on_line=release_all_at_once), names())
+        jobs = pool.map(lambda name: run(spec, f"name={name}", engine=engine, on_line=release_all_at_once), names())
         assert [job.status().status for job in jobs] == ["Completed", "Completed"]
 
 

@@ -89,7 +89,7 @@ def test_an_image_is_built_again_only_when_it_changes(small, tmp_path, caplog):
         caplog.clear()
         with caplog.at_level(logging.INFO):
             job = run(spec, engine="docker")
-        return job._record().image, f"from {tmp_path}" in caplog.text, next(job.logs(rank=0)).text
+        return job.record.image, f"from {tmp_path}" in caplog.text, next(job.logs(rank=0)).text
 
     first = image_after(f"RUN printf {mark} > /built")
     again = image_after(f"RUN printf {mark} > /built")
@@ -118,4 +118,4 @@ def test_what_is_wrong_with_an_image_is_said(small, tmp_path):
 
 def test_exact_image_runs_the_specs_own_uri(tmp_path):
     job = run(plain_project(tmp_path, "", f"image: {{uri: '{small_image()}'}}"), engine="docker", exact_image=True)
-    assert (job.status().status, job._record().image) == ("Completed", small_image())
+    assert (job.status().status, job.record.image) == ("Completed", small_image())

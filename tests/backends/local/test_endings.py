@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from launcher.backends.local.folder import JobFolder
-from launcher.backends.local.runner import rerun_local, resume_local
 from launcher.errors import LaunchError, SpecError, UsageError
+from launcher.workflows.start import rerun, resume
 from tests.support.command import launch, launch_json, write_project
 from tests.support.docker import leftovers
-from tests.support.local_runs import is_alive, launching, log_of, plain_project, press_ctrl_c, printed, run, until
+from tests.support.local_runs import here, is_alive, launching, log_of, plain_project, press_ctrl_c, printed, run, until
 
 SAVES_ON_SIGTERM = """
     import os, pathlib, signal, sys, time
@@ -62,7 +62,7 @@ def test_another_terminal_follows_and_stops_a_shell_script(engine, tmp_path):
         assert any("ready" in line.text for line in following)
         assert job.status().status == "InProgress"
         with pytest.raises(UsageError, match="still running"):
-            resume_local(job)
+            resume(here(), job)
         assert job.stop().status in ("Stopping", "Stopped")
         assert "waiting for the platform" in "".join(line.text for line in following)
         process.communicate()
@@ -207,14 +207,14 @@ def test_resume_continues_with_the_code_threads_and_checkpoints_that_really_ran(
     (tmp_path / "train.py").write_text("raise SystemExit('edited since')")
     changes = ["resources.instance_count=2", 'args=["${checkpoint_dir}", second]']
 
-    resumed = resume_local(failed, changes)
+    resumed = resume(here(), failed, changes)
 
     assert (failed.status().status, resumed.status().status) == ("Failed", "Completed")
     assert log_of(resumed).count("found ['step-5'] [] threads 3 tag second") == 2
-    assert (resumed._record().run, resumed._record().parent) == (failed.name, failed.name)
-    assert resumed._state().engine == engine
+    assert (resumed.record.run, resumed.record.parent) == (failed.name, failed.name)
+    assert resumed.state().engine == engine
     with pytest.raises(SpecError, match=r"requirements.*cannot change"):
-        resume_local(failed, ["requirements=[timm]"])
+        resume(here(), failed, ["requirements=[timm]"])
 
 
 def test_from_job_runs_the_old_code_from_the_beginning(tmp_path):
@@ -231,10 +231,10 @@ def test_a_run_whose_files_were_removed_is_not_started_afresh_in_silence(tmp_pat
     job = run(plain_project(tmp_path, "raise SystemExit(1)"))
     (JobFolder(job.name).root / "checkpoints").rmdir()
     with pytest.raises(LaunchError, match=r"checkpoints of .* is gone"):
-        resume_local(job)
+        resume(here(), job)
     next(launch_home.glob("bundles/*/*.tar.gz")).unlink()
     with pytest.raises(LaunchError, match=r"code of .* is gone"):
-        rerun_local(job, engine="process")
+        rerun(here(), job)
 
 
 def test_two_jobs_of_one_run_cannot_run_at_once(tmp_path):
@@ -244,5 +244,5 @@ def test_two_jobs_of_one_run_cannot_run_at_once(tmp_path):
     with launching("resume", first.name, "--set", "env.WAIT=600") as (_, second):
         printed(second, "ready")
         with pytest.raises(UsageError, match="another job of the run"):
-            resume_local(first)
+            resume(here(), first)
     second.wait()

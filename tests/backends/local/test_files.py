@@ -47,7 +47,7 @@ def test_a_newer_or_damaged_state_is_refused_clearly():
     folder.write_state(JobState("process", 1, "ml.m5.xlarge", 1, False, 0, ended=1, phases=[Phase("Completed", 1)]))
     stored = json.loads(folder.state.read_text())
     folder.state.write_text(json.dumps(stored | {"added_later": 1}))
-    assert LocalJob("job")._describe().phase == "Completed"
+    assert LocalJob("job").describe().phase == "Completed"
     folder.state.write_text(json.dumps(stored | {"format": 2}))
     with pytest.raises(LaunchError, match=r"has format 2.*Upgrade launch"):
         LocalJob("job").status()

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from launcher.backends.local.job import LocalJob, local_names
-from launcher.backends.local.runner import rerun_local
 from launcher.errors import UsageError
+from launcher.workflows.start import rerun
 from tests.support.cloud import submitted
-from tests.support.local_runs import log_of, plain_project, run
+from tests.support.local_runs import here, log_of, plain_project, run
 
 LISTS_ITS_CHANNELS = """
 import json, os, pathlib
@@ -69,7 +69,7 @@ def test_a_sagemaker_job_is_run_again_here_with_no_copy_of_its_code(inert, tmp_p
     (tmp_path / "data.txt").unlink()
     monkeypatch.setenv("LAUNCH_HOME", str(tmp_path / "teammate"))
 
-    again = rerun_local(job, engine="process")
+    again = rerun(here(), job)
 
     assert again.status().status == "Completed", log_of(again)
     assert seen_by(again, 0) == {"train": ["data.txt"]}

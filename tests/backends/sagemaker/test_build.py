@@ -20,11 +20,12 @@ import pytest
 
 from launcher.aws import ecr
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.images import build, sign_in_to_pull
+from launcher.aws.ecr import sign_in_to_pull
 from launcher.contract.credentials import codeartifact_index
 from launcher.contract.layout import BAKED_BUNDLE
 from launcher.errors import ServiceError
 from launcher.packaging.docker import docker, docker_aloud
+from launcher.workflows.build import build
 from launcher.workflows.prepare import load
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import launch, write_project

@@ -9,11 +9,9 @@ import textwrap
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.fallback import follow_run
 from launcher.backends.sagemaker.job import SageMakerJob
-from launcher.backends.sagemaker.submit import submit
 from launcher.workflows.prepare import load
-from tests.support.cloud import submitted
+from tests.support.cloud import run_of, submit, submitted
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.local_runs import ENGINES, run, use_small_image
 
@@ -142,7 +140,7 @@ def test_a_job_that_loses_spot_capacity_on_2_hosts_finishes_on_3_from_its_checkp
 
     status = launch_json("wait", first.name, env=os.environ | {"LAUNCH_HOME": str(tmp_path / "another-machine")})
     assert (status["status"], status["instance_count"]) == ("Completed", 3)
-    last = follow_run(SageMakerJob(Account(), first.name))
+    last = run_of(SageMakerJob(Account(), first.name)).wait()
     assert last.name == status["name"]
     assert (last.fetch(tmp_path / "out")[0] / "steps").read_text() == "[5, 6, 7, 8, 9]"
     assert (first.status().status, first.status().interruptions) == ("Stopped", 2)

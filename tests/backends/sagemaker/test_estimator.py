@@ -7,11 +7,13 @@ import pytest
 
 import launcher
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.submit import dry_run
+from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.contract.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
 from launcher.contract.storage import split_s3
 from launcher.errors import SpecError, UsageError
+from launcher.workflows.find import find_run
 from launcher.workflows.prepare import load
+from launcher.workflows.start import dry_run
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import REPOSITORY, launch, write_project
 
@@ -124,7 +126,7 @@ def test_the_request_is_the_sdks_apart_from_the_documented_list(inert, account, 
     inputs = {"train": data, "shards": {"uri": data, "mode": "FastFile", "sharded": True}}
     common = {"entrypoint": "train.py", "image": {"pytorch": "2.8"}, "hyperparameters": HYPERPARAMETERS}
     project.write_text(json.dumps({**common, "inputs": inputs, **keys}))
-    ours = dry_run(load(project), account=account)[0]
+    ours = dry_run(SageMakerBackend(account), load(project))[0]
     inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record_uri)[1], Body=b"")
     inert.client("s3").put_object(Bucket=inert.bucket, Key=split_s3(ours.record.bundle_uri)[1], Body=b"")
 
@@ -213,7 +215,7 @@ def test_each_fit_is_a_job_of_its_own_with_the_estimators_changes(standin, proje
     assert "argv ['--lr', '0.1']" in first.text() and "argv ['--lr', '0.2']" in second.text()
     assert {"train", "more"} < set(channel_names(second.request))
     assert first.request["CheckpointConfig"] != second.request["CheckpointConfig"]
-    assert launcher.find_job("last")._record().name == second.name
+    assert find_run("last", Account()).job.record.name == second.name
 
 
 @pytest.mark.parametrize("pytorch", ["2.8", "2.14"])

@@ -4,11 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.fallback import follow_run
 from launcher.backends.sagemaker.job import SageMakerJob
-from launcher.backends.sagemaker.resume import resume
 from launcher.errors import ServiceError, UsageError
-from tests.support.cloud import PLAIN, submitted
+from tests.support.cloud import PLAIN, resume, run_of, submitted
 from tests.support.command import launch, write_project
 
 THREE_CHOICES = """
@@ -46,16 +44,16 @@ def elsewhere(job):
 def test_the_walk_keeps_one_prefix_and_one_global_batch_and_never_runs_two_jobs(inert, tmp_path):
     inert.training.no_capacity(spot=True)
     first = submitted(tmp_path, THREE_CHOICES + "scaling: {device_batch: 4}")
-    last = follow_run(first, finishing(inert))
+    last = run_of(first).wait(finishing(inert))
     assert last.status().status == "Completed"
     assert counts(inert) == [2, 3, 4]
     assert [each.get("EnableManagedSpotTraining", False) for each in requests(inert)] == [True, True, False]
     assert len({each["CheckpointConfig"]["S3Uri"] for each in requests(inert)}) == 1
-    assert (last._record().run, last._record().settings.scaling["global_batch"]) == (first.name, 8)
+    assert (last.record.run, last.record.settings.scaling["global_batch"]) == (first.name, 8)
     jobs = [inert.job(each["TrainingJobName"]) for each in requests(inert)]
     assert jobs[0].ended <= jobs[1].created and jobs[1].ended <= jobs[2].created
 
-    assert follow_run(elsewhere(first)).name == last.name
+    assert run_of(elsewhere(first)).wait().name == last.name
     assert len(requests(inert)) == 3
 
 
@@ -64,7 +62,7 @@ def test_two_clients_that_walk_at_once_start_each_choice_once(inert, tmp_path):
     before = set(inert.training.jobs)
     first = submitted(tmp_path, THREE_CHOICES)
     with ThreadPoolExecutor(2) as pool:
-        ends = set(pool.map(lambda job: follow_run(job, finishing(inert)).name, [first, elsewhere(first)]))
+        ends = set(pool.map(lambda job: run_of(job).wait(finishing(inert)).name, [first, elsewhere(first)]))
     assert len(ends) == 1
     assert len(set(inert.training.jobs) - before) == 3
 
@@ -74,8 +72,8 @@ def test_another_client_takes_over_from_one_that_died_after_stopping_the_job(ine
     first = submitted(tmp_path, THREE_CHOICES)
     inert.expire(CREATE, times=2)
     with pytest.raises(ServiceError, match="expired"):
-        follow_run(first)
-    assert follow_run(elsewhere(first), finishing(inert)).status().instance_count == 3
+        run_of(first).wait()
+    assert run_of(elsewhere(first)).wait(finishing(inert)).status().instance_count == 3
 
 
 @pytest.mark.parametrize("ending", ["stop", "script", "time"])
@@ -87,21 +85,21 @@ def test_only_a_lack_of_capacity_moves_on(inert, tmp_path, ending):
         running.end("Failed", "AlgorithmError: CapacityError is only a word in this message")
     else:
         running.stop("MaxWaitTimeExceeded" if ending == "time" else "Stopped")
-    assert follow_run(first).name == first.name
+    assert run_of(first).wait().name == first.name
 
 
 def test_a_job_that_its_owner_stops_while_it_waits_stays_stopped(inert, tmp_path):
     inert.training.no_capacity(spot=True)
     first = submitted(tmp_path, THREE_CHOICES, "resources.wait=1h")
     first.stop()
-    assert follow_run(first).name == first.name
+    assert run_of(first).wait().name == first.name
 
 
 def test_sagemakers_own_limit_on_waiting_moves_on(inert, tmp_path):
     inert.training.no_capacity(instance_count=2)
     first = submitted(tmp_path, THREE_CHOICES, "resources.wait=1h")
     inert.job(first.name).time_out("MaxWaitTimeExceeded")
-    assert follow_run(first, finishing(inert)).status().instance_count == 3
+    assert run_of(first).wait(finishing(inert)).status().instance_count == 3
 
 
 @pytest.mark.parametrize(("waited", "hosts"), [(3600, 3), (3000, 2)])
@@ -110,7 +108,7 @@ def test_a_plain_stop_is_a_lack_of_capacity_only_once_the_pending_limit_has_pass
     resources = "{instance_type: ml.g5.xlarge, instance_count: 2, wait: 1h, fallback: [{instance_count: 3}]}"
     first = submitted(tmp_path, f"resources: {resources}")
     inert.job(first.name).stop_after_waiting(waited)
-    assert follow_run(first, finishing(inert)).status().instance_count == hosts
+    assert run_of(first).wait(finishing(inert)).status().instance_count == hosts
 
 
 def test_the_first_jobs_name_stops_and_fetches_the_job_that_the_run_fell_back_to(inert, tmp_path):
@@ -123,7 +121,7 @@ def test_the_first_jobs_name_stops_and_fetches_the_job_that_the_run_fell_back_to
             assert stopped == [status.name]
             assert inert.job(status.name).wait() == "Stopped"
 
-    last = follow_run(first, on_change)
+    last = run_of(first).wait(on_change)
     assert counts(inert) == [2, 3, 4] and stopped == [last.name]
     model = shutil.make_archive(tmp_path / "model", "gztar", tmp_path, "job.yaml")
     inert.client("s3").upload_file(model, inert.bucket, f"launch/jobs/{last.name}/output/model.tar.gz")
@@ -140,7 +138,7 @@ def test_a_new_message_within_a_phase_is_told(inert, tmp_path):
         told.append(status.phases[-1].message)
         running.end() if "news" in told else running._enter("Training", "news")
 
-    follow_run(first, on_change)
+    run_of(first).wait(on_change)
     assert told[1] == "news" and len(told) == 3
 
 
@@ -151,7 +149,7 @@ def test_the_wait_starts_again_after_an_interruption_and_the_budget_does_not(ine
     running.training_seconds = 10_000
     inert.training.no_capacity(spot=True)
     running.interrupt()
-    follow_run(first, finishing(inert))
+    run_of(first).wait(finishing(inert))
     spent = 10_000 * 0.3 * 2 * 10 / 3600
     limits = [each["StoppingCondition"]["MaxRuntimeInSeconds"] for each in requests(inert)]
     budgets = [(100, 2), (100 - spent, 3), (100 - spent, 4)]
@@ -162,7 +160,7 @@ def test_a_choice_without_quota_is_passed_over(inert, tmp_path, caplog):
     inert.training.no_capacity(instance_count=2, error=True)
     first = submitted(tmp_path, THREE_CHOICES)
     inert.exceed_quota(limit=0, times=1)
-    assert follow_run(first, finishing(inert)).status().instance_count == 4
+    assert run_of(first).wait(finishing(inert)).status().instance_count == 4
     assert "Ask for more" in caplog.text
 
 
@@ -170,13 +168,13 @@ def test_a_choice_that_the_region_refuses_is_passed_over(inert, tmp_path, caplog
     inert.training.no_capacity(instance_count=2, error=True)
     first = submitted(tmp_path, THREE_CHOICES)
     inert.fail(CREATE, "ValidationException", "not offered here", times=1)
-    assert follow_run(first, finishing(inert)).status().instance_count == 4
+    assert run_of(first).wait(finishing(inert)).status().instance_count == 4
     assert "not offered here" in caplog.text
 
 
 def test_when_no_choice_has_capacity_the_last_job_is_the_outcome(inert, tmp_path, caplog):
     inert.training.no_capacity(error=True)
-    assert follow_run(submitted(tmp_path, THREE_CHOICES)).status().failure_reason.startswith("CapacityError")
+    assert run_of(submitted(tmp_path, THREE_CHOICES)).wait().status().failure_reason.startswith("CapacityError")
     assert counts(inert) == [2, 3, 4] and "no choice is left" in caplog.text
 
 
@@ -187,7 +185,7 @@ def test_an_old_job_is_not_walked_once_the_run_was_resumed(inert, tmp_path):
     resumed = resume(first, ["resources.instance_count=1"])
     inert.job(resumed.name).end()
     with pytest.raises(UsageError, match=f"gone on as {resumed.name}"):
-        follow_run(first)
+        run_of(first).wait()
 
 
 def test_plain_submit_says_when_the_list_needs_a_client(inert, tmp_path):

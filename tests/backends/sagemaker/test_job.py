@@ -1,11 +1,13 @@
 import io
 import tarfile
 import uuid
+from itertools import islice
 
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.job import SageMakerJob, list_jobs
+from launcher.backends.sagemaker.backend import SageMakerBackend
+from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.errors import LaunchError, NoSuchJob
 from tests.support.cloud import foreign_job, submitted
 from tests.support.command import launch, launch_json
@@ -33,7 +35,7 @@ def test_logs_status_stop_and_fetch_work_on_a_job_that_launch_did_not_submit(ine
     for line in ("Loss: 0.5", "Loss: 0.25"):
         inert.logs.write(f"{name}/algo-1-1700000000", line)
     job = SageMakerJob(Account(), name)
-    assert job._record() is None
+    assert job.record is None
     assert [line.text for line in job.logs()] == ["Loss: 0.5", "Loss: 0.25"]
     assert launch_json("status", name)["metrics"] == {"loss": 0.25}
     job.stop()
@@ -45,7 +47,7 @@ def test_logs_status_stop_and_fetch_work_on_a_job_that_launch_did_not_submit(ine
 
 def test_a_stop_that_crosses_the_jobs_end_is_no_error(inert, name):
     foreign_job(inert, name).end()
-    SageMakerJob(Account(), name)._request_stop()
+    SageMakerJob(Account(), name).request_stop()
     assert len(inert.made("sagemaker:StopTrainingJob")) == 1
 
 
@@ -115,16 +117,19 @@ def test_a_record_from_a_later_release_is_refused(inert, tmp_path):
     key = f"launch/jobs/{job.name}/record/job.json"
     inert.client("s3").put_object(Bucket=inert.bucket, Key=key, Body=b'{"format": 99}')
     with pytest.raises(LaunchError, match="Upgrade launch"):
-        job._record()
+        assert job.record
 
 
 def test_list_is_newest_first_and_goes_on_past_pages_that_the_filter_emptied(inert, name):
     for number in range(103):
         job = foreign_job(inert, f"{name}-{number}")
         job.end("Failed" if number < 2 else "Completed")
-    account = Account()
-    assert [each.name for each in list_jobs(account, contains=name, status="Failed")] == [f"{name}-1", f"{name}-0"]
+    backend = SageMakerBackend(Account())
+    assert [each.name for each in backend.list_jobs(contains=name, status="Failed")] == [f"{name}-1", f"{name}-0"]
     inert.calls.clear()
-    assert [each.name for each in list_jobs(account, contains=name, limit=2)] == [f"{name}-102", f"{name}-101"]
+    assert [each.name for each in islice(backend.list_jobs(contains=name), 2)] == [
+        f"{name}-102",
+        f"{name}-101",
+    ]
     assert len(inert.calls) == 1
-    assert list(list_jobs(account, contains="no_job.has this")) == []
+    assert list(backend.list_jobs(contains="no_job.has this")) == []

@@ -61,7 +61,7 @@ def test_both_directions_agree_across_restarts_and_equal_times(inert, job, unpac
             written.append((at, host, f"{attempt}.{number}"))
             inert.logs.write(stream(job, host, attempt), f"{attempt}.{number}", at)
     inert.logs.empty_pages, inert.logs.page_events = page == 3, page
-    for lines in (list(job._log()), list(job._log_backwards())[::-1]):
+    for lines in (list(job.lines()), list(job.lines_backwards())[::-1]):
         assert [line.time for line in lines] == sorted(line.time for line in lines)
         for host in (1, 2, 3):
             assert [line.text for line in lines if line.host == f"algo-{host}"] == [

@@ -6,10 +6,9 @@ from launcher.aws.account import Account
 from launcher.aws.objects import Objects
 from launcher.backends.sagemaker import ownership
 from launcher.backends.sagemaker.ownership import Claim
-from launcher.backends.sagemaker.resume import resume
 from launcher.contract.record import CheckpointSettings, Code, JobRecord, Settings
 from launcher.errors import ServiceError, UsageError
-from tests.support.cloud import submitted
+from tests.support.cloud import resume, submitted
 
 SHARED = "checkpoints: {uri: 's3://${bucket}/runs/a'}\n"
 OWNER = "runs/a.launch-owner.json"

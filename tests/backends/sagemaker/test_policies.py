@@ -7,11 +7,10 @@ from fnmatch import fnmatchcase
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.doctor import examine, policies_for
-from launcher.backends.sagemaker.job import list_jobs
-from launcher.backends.sagemaker.submit import submit
+from launcher.backends.sagemaker.backend import SageMakerBackend
+from launcher.workflows.doctor import examine, policies_for
 from launcher.workflows.prepare import load
-from tests.support.cloud import PLAIN
+from tests.support.cloud import PLAIN, submit
 from tests.support.command import write_project
 
 # IAM's name for each S3 operation that has not its own.
@@ -77,7 +76,7 @@ aws: {{output_uri: 's3://{other}/out/'}}
     policies = examine(spec, (), setup).policies
     job = submit(load(spec), account=setup)
     assert job.wait().status == "Completed"
-    assert list(job.logs()) and list(list_jobs(setup)) and job.fetch(tmp_path / ".fetched")
+    assert list(job.logs()) and list(SageMakerBackend(setup).list_jobs()) and job.fetch(tmp_path / ".fetched")
     standin.training.run_jobs = False
     submit(load(spec, ["checkpoints.uri=null"]), account=setup).stop()
 
@@ -98,7 +97,7 @@ aws: {{output_uri: 's3://{other}/out/'}}
     assert allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{other}/out/{job.name}/output/model.tar.gz")
     assert allows(policies["role"], "s3:DeleteObject", f"arn:aws:s3:::{other}/runs/a/step-1/weights")
     assert not allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{other}/train/a")
-    assert not allows(policies["role"], "s3:PutObject", job._record().bundle_uri.replace("s3://", "arn:aws:s3:::"))
+    assert not allows(policies["role"], "s3:PutObject", job.record.bundle_uri.replace("s3://", "arn:aws:s3:::"))
     assert allows(policies["role"], "s3:PutObject", f"arn:aws:s3:::{setup.bucket}/launch/jobs/a/checkpoints/b")
     assert not allows(policies["role"], "s3:DeleteObject", f"arn:aws:s3:::{other}/out/{job.name}/output/model.tar.gz")
 

@@ -4,9 +4,8 @@ import pytest
 
 from launcher.aws.account import Account
 from launcher.backends.sagemaker.job import SageMakerJob
-from launcher.backends.sagemaker.resume import resume
 from launcher.errors import LaunchError, SpecError, UsageError
-from tests.support.cloud import foreign_job, submitted
+from tests.support.cloud import foreign_job, resume, submitted
 
 
 @pytest.fixture
@@ -32,13 +31,13 @@ def test_a_resume_sends_the_same_request_but_for_its_name_and_what_was_set(inert
     assert all("/jobs/" in call.path for call in inert.made("s3:Put*"))
 
     inert.job(second.name).end("Failed")
-    third = resume(second)._record()
+    third = resume(second).record
     assert (third.run, third.parent, third.spec["hyperparameters"]["epochs"]) == (stopped.name, second.name, 5)
 
 
 def test_a_resume_on_gpus_takes_the_gpu_image(inert, stopped):
-    assert "cpu" in stopped._record().image
-    assert "cpu" not in resume(stopped, ["resources.instance_type=ml.g5.xlarge"])._record().image
+    assert "cpu" in stopped.record.image
+    assert "cpu" not in resume(stopped, ["resources.instance_type=ml.g5.xlarge"]).record.image
 
 
 def test_what_would_change_the_code_or_lose_the_checkpoints_is_refused(inert, stopped, tmp_path):

@@ -9,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.submit import submit
 from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.workflows.prepare import load
-from tests.support.cloud import PLAIN, submitted
+from tests.support.cloud import PLAIN, submit, submitted
 from tests.support.command import LAUNCH, launch, launch_json, write_project
 from tests.support.price_list import price_list
 

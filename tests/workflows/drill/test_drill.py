@@ -10,7 +10,7 @@ from launcher.workflows.drill.rehearsal import run_drill
 from launcher.workflows.prepare import load
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.docker import torch_image
-from tests.support.local_runs import plain_project
+from tests.support.local_runs import here, plain_project
 
 WITH_THE_RUNTIME = """
 import os, torch
@@ -61,7 +61,7 @@ def own_script(folder, flaw):
 
 
 def drill(spec):
-    return run_drill(load(spec, local=True), engine="process")
+    return run_drill(here(), load(spec, local=True))
 
 
 def test_the_runtime_ends_with_identical_weights_and_a_sigterm_loses_no_step(tmp_path):
@@ -149,7 +149,7 @@ def test_bad_host_counts_are_refused_before_anything_runs(tmp_path, launch_home,
 def test_without_torch_here_the_image_compares_the_weights(tmp_path, monkeypatch):
     torch_image()
     monkeypatch.setattr("launcher.workflows.drill.weights.find_spec", lambda name: None)
-    result = run_drill(load(own_script(tmp_path, "none"), local=True), engine="docker")
+    result = run_drill(here("docker"), load(own_script(tmp_path, "none"), local=True))
     assert result.verdict == "identical"
 
 

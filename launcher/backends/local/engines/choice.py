@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from launcher.aws.account import Account
+from launcher.aws.ecr import sign_in_to_pull
 from launcher.aws.errors import NoAccess, translated
 from launcher.backends.local.engines.base import Engine
 from launcher.backends.local.engines.docker import DockerEngine, can_use_gpus
 from launcher.backends.local.engines.process import ProcessEngine, check_toolkit_is_installed
 from launcher.backends.local.hardware import visible_gpus
-from launcher.backends.sagemaker.images import sign_in_to_pull
 from launcher.errors import ServiceError, UsageError
 from launcher.packaging.bake import CLOUD_PLATFORM
 from launcher.packaging.docker import engine_info, inspect_image

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from sagemaker.pytorch import PyTorch
 
 from launcher.aws.account import Account
 from launcher.aws.errors import translated
+from launcher.contract.layout import decode_hyperparameter
 from launcher.errors import SpecError
 from launcher.plan.model import Plan
 from launcher.plan.names import without_suffix
@@ -82,18 +82,24 @@ def check_sendable(spec: JobSpec, plan: Plan) -> None:
         )
 
 
+def send(account: Account, spec: JobSpec, plan: Plan) -> None:
+    """Has the SDK's own estimator create the job, after the uploads."""
+    session = plain_session(account, sagemaker_client=account.client("sagemaker"))
+    estimator_for(PyTorch, spec, plan, session).fit(channels(plan), wait=False, job_name=plan.name)
+
+
 def estimator_for(kind: type[_Estimator], spec: JobSpec, plan: Plan, session: Session) -> _Estimator:
     check_sendable(spec, plan)
-    fields = dict(_fields(plan.request, ""))
+    given = plan.request["HyperParameters"]
     derived = estimator_flags(spec, plan.record, session.boto_region_name).keys() - {_FLAG_WITHOUT_ARGUMENT}
     estimator = kind(
         entry_point=plan.record.code.entrypoint,
         source_dir=plan.record.bundle_uri,
-        hyperparameters={key: _decoded(text) for key, text in fields["HyperParameters"].items() if key not in derived},
+        hyperparameters={key: decode_hyperparameter(text) for key, text in given.items() if key not in derived},
         base_job_name=without_suffix(plan.name),
         debugger_hook_config=False,
         sagemaker_session=session,
-        **{_ARGUMENTS[name]: value for name, value in fields.items() if name in _ARGUMENTS},
+        **{_ARGUMENTS[name]: value for name, value in _fields(plan.request, "") if name in _ARGUMENTS},
     )
     # Set afterwards: the plan has checked it, and the SDK would refuse a .sh file, which our supervisor distributes.
     estimator.distribution = _distribution(spec)
@@ -127,11 +133,3 @@ def _fields(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _fields(value, f"{name}.")
         else:
             yield name, value
-
-
-def _decoded(text: str) -> Any:
-    """One that came through aws.request need not be JSON. A container reads that as text too."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -13,11 +13,11 @@ from sagemaker.workflow.execution_variables import ExecutionVariables
 from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
 
+from launcher.backends.sagemaker.draft import Draft
 from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.ownership import Claim
-from launcher.backends.sagemaker.sdk.arguments import channels, estimator_for
+from launcher.backends.sagemaker.sdk.arguments import channels
 from launcher.backends.sagemaker.submission import create_job
-from launcher.backends.sagemaker.submit import Draft
 from launcher.backends.sagemaker.uploads import upload_bundle
 from launcher.contract.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
 from launcher.errors import SpecError
@@ -35,19 +35,20 @@ class PyTorch(sagemaker.pytorch.PyTorch):
 
     inputs: dict[str, TrainingInput]
     checkpoint_s3_uri: Any
+    entry_point: Any
+    distribution: Any
+    container_entry_point: Any
     model_uri: str | None
     _draft: Draft | None = None
-    _our_checkpoints: Any
+    _fitted: dict[str | None, Plan]
 
-    @classmethod
-    def from_draft(cls, draft: Draft, bundle: Bundle, session: sagemaker.Session) -> PyTorch:
-        plan = draft.plan()
-        estimator = estimator_for(cls, draft.spec, plan, session)
-        estimator.inputs = {name: each for name, each in channels(plan).items() if name not in HIDDEN_CHANNELS}
-        estimator._draft, estimator._bundle, estimator._fitted = draft, bundle, {}
-        estimator._as_planned = (estimator.entry_point, estimator.distribution, estimator.container_entry_point)
-        estimator._our_checkpoints = estimator.checkpoint_s3_uri
-        return estimator
+    def adopt(self, draft: Draft, bundle: Bundle, plan: Plan) -> PyTorch:
+        """Makes an estimator that was built from the plan stand for its spec."""
+        self.inputs = {name: each for name, each in channels(plan).items() if name not in HIDDEN_CHANNELS}
+        self._draft, self._bundle, self._fitted = draft, bundle, {}
+        self._as_planned = (self.entry_point, self.distribution, self.container_entry_point)
+        self._our_checkpoints = self.checkpoint_s3_uri
+        return self
 
     def fit(
         self,
@@ -94,7 +95,7 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             self.model_channel_name, self.model_uri = "model", None
         if draft.spec.uses_toolkit:
             return
-        start: tuple[Any, Any, Any] = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)
+        start = self._as_planned if can_set_entrypoint else (_UNDER_TOOLKIT, {}, None)
         self.entry_point, self.distribution, self.container_entry_point = start
 
     def _stage(self, draft: Draft, name: str | None, *, for_many_jobs: bool) -> tuple[Plan, Claim]:
@@ -125,6 +126,6 @@ def _checkpoint_uri(plan: Plan, *, is_tuner: bool) -> str | Join | None:
         if plan.record.settings.spot:
             log.warning("a tuner's trials store no checkpoints, so one that is interrupted starts again.")
         return None
-    if utilities._pipeline_config:
+    if utilities._pipeline_config:  # noqa: SLF001 (the SDK's only sign that a pipeline is being compiled)
         return Join(on="", values=[uri, ExecutionVariables.PIPELINE_EXECUTION_ID, "/"])
     return uri

@@ -11,6 +11,7 @@ from pathlib import Path
 from launcher.aws.account import Account
 from launcher.aws.errors import AwsError
 from launcher.backends.sagemaker import checks, policies
+from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.backends.sagemaker.findings import Check, Finding, run_checks
 from launcher.backends.sagemaker.preflight import check_role, input_checks
 from launcher.errors import LaunchError, ServiceError
@@ -87,7 +88,7 @@ def _sign_in(spec: JobSpec, account: Account) -> tuple[JobSpec, Account, dict[st
         findings.setdefault("identity", Finding("unknown", "it cannot be checked without a region."))
         return spec, account, findings
 
-    lookup = lookup_for(account, local=False)
+    lookup = lookup_for(SageMakerBackend(account))
 
     def leniently(name: str) -> str | None:
         try:

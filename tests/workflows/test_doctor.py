@@ -7,10 +7,10 @@ import pytest
 
 from launcher.aws.account import Account
 from launcher.backends.sagemaker.checks import check_price, check_quota
-from launcher.backends.sagemaker.doctor import examine
 from launcher.backends.sagemaker.findings import Finding, run_checks
 from launcher.backends.sagemaker.prices import cached_prices
 from launcher.spec.load import load_spec
+from launcher.workflows.doctor import examine
 from tests.support.command import launch, launch_json, write_project
 from tests.support.price_list import price_list
 

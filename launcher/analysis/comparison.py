@@ -1,0 +1,53 @@
+"""How jobs differ, in their settings and their results."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from launcher.jobs.job import TrainingJob
+from launcher.jobs.status import Status
+from launcher.spec.code import CODE_KEYS
+from launcher.spec.origins import KeyPath, dotted
+from launcher.units import dollars, format_duration
+
+
+def comparison(jobs: list[Status], differing: Mapping[str, list[Any]]) -> tuple[list[list[str]], list[list[str]]]:
+    """Rows with one column for each job: the settings that differ, and the results."""
+
+    def cell(value: Any) -> str:
+        return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    results = [["status", *(job.summary for job in jobs)]]
+    for name in sorted({name for job in jobs for name in job.metrics}):
+        results.append([name, *(f"{job.metrics[name]:.6g}" if name in job.metrics else "-" for job in jobs)])
+    results.append(["time", *(format_duration(job.training_seconds) if job.training_seconds else "-" for job in jobs)])
+    results.append(["cost", *(dollars(job.cost) if job.is_billed else "-" for job in jobs)])
+    return [[key, *map(cell, values)] for key, values in differing.items()], results
+
+
+def differences(jobs: Sequence[TrainingJob]) -> dict[str, list[Any]]:
+    """Each setting that is not the same in all the jobs, with its value in each."""
+    settings = [_settings(job) for job in jobs]
+    rows = {key: [each.get(key) for each in settings] for job in settings for key in job}
+    return {key: values for key, values in rows.items() if len(set(map(json.dumps, values))) > 1}
+
+
+def _settings(job: TrainingJob) -> dict[str, Any]:
+    record = job.record
+    if record is None:
+        return dict(_flat(job.foreign_settings(), ()))
+    code = record.code
+    revision = code.git_revision and code.git_revision[:12] + " (with changes)" * code.git_dirty
+    spec = {key: value for key, value in record.spec.items() if key not in CODE_KEYS}
+    packed = {"entrypoint": code.entrypoint, "requirements": code.requirements, "revision": revision}
+    return dict(_flat(spec, ())) | packed | {"bundle": code.sha256[:12], "image": record.image}
+
+
+def _flat(values: Mapping[str, Any], path: KeyPath) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and (value or (*path, key) != ("spot",)):
+            yield from _flat(value, (*path, key))
+        else:
+            yield dotted((*path, key)), True if value == {} else value

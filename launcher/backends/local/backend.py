@@ -1,0 +1,101 @@
+"""This machine as a back end."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from launcher.backends.local.job import LocalJob, local_names
+from launcher.contract.record import Code, JobRecord
+from launcher.contract.storage import path_of
+from launcher.errors import LaunchError
+from launcher.jobs.backend import Backend
+from launcher.jobs.job import TrainingJob
+from launcher.jobs.logs import LogLine, readable
+from launcher.jobs.status import Status
+from launcher.plan.names import job_name, without_suffix
+
+if TYPE_CHECKING:
+    from launcher.backends.local.runner import Runner
+    from launcher.packaging.bundle import Bundle
+    from launcher.spec.model import JobSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LocalBackend(Backend[LocalJob]):
+    name = "local"
+    blocks = True
+
+    engine: str = "auto"
+    exact_image: bool = False
+
+    def runner(self, spec: JobSpec, code: Code, ran_in: str | None = None) -> Runner:
+        from launcher.backends.local.runner import Runner
+
+        return Runner(spec, code, self.account, engine=self.engine, exact_image=self.exact_image, ran_in=ran_in)
+
+    def start(self, spec: JobSpec, bundle: Bundle, key: str | None = None) -> LocalJob:
+        from launcher.spec.load import respec
+
+        if key is not None and (job := self._newest_of(job_name(spec.name, key))):
+            job.wait()
+            return self.resume(job, job.record, respec(job.record.spec)) if job.was_cut_short() else job
+        bundle.archive()
+        runner = self.runner(spec, bundle.code)
+        return runner.run(runner.plan(name=job_name(spec.name, key)), on_line=self._show)
+
+    def resume(self, job: LocalJob, record: JobRecord, spec: JobSpec) -> LocalJob:
+        """With the earlier job's engine, image and thread count."""
+        from launcher.backends.local.runner import earlier_image, provide_bundle
+        from launcher.packaging.docker import inspect_image
+
+        state, store = job.state(), path_of(record.settings.checkpoints.uri or "")
+        provide_bundle(record, self.account)
+        if not store.is_dir():
+            raise LaunchError(
+                f"the checkpoints of {job.name} were in {store}, which is gone. `launch local` starts afresh."
+            )
+        if not any(store.iterdir()):
+            log.warning("%s stored no checkpoint, so the new job starts from the beginning.", job.name)
+        ran_in = earlier_image(record, spec) if state.engine == "docker" and inspect_image(record.image) else None
+        runner = replace(self, engine=state.engine, exact_image=state.exact_image).runner(spec, record.code, ran_in)
+        return runner.run(runner.plan(parent=record), threads=state.threads, on_line=self._show)
+
+    def rerun(self, job: TrainingJob, record: JobRecord, spec: JobSpec) -> LocalJob:
+        """Runs the code of a job of either back end from the beginning, as a run of its own."""
+        from launcher.backends.local.runner import earlier_image, provide_bundle
+
+        provide_bundle(record, self.account)
+        threads = ran_in = None
+        if job.backend == self.name:
+            threads = self.find(job.name).state().threads
+        elif self.exact_image or spec.image.dockerfile:
+            # A Dockerfile is not part of the bundle, so what it built is all that remains of it.
+            ran_in = earlier_image(record, spec)
+        runner = self.runner(spec, record.code, ran_in)
+        return runner.run(runner.plan(), threads=threads, on_line=self._show)
+
+    def find(self, name: str) -> LocalJob:
+        return LocalJob(name)
+
+    def list_jobs(self, *, contains: str = "", status: str | None = None) -> Iterator[Status]:
+        jobs = []
+        for name in (name for name in local_names() if contains in name):
+            try:
+                jobs.append(LocalJob(name).describe())
+            except LaunchError as error:
+                log.warning("%s", error)
+        return (job for job in sorted(jobs, key=lambda job: -(job.created or 0)) if status in (None, job.status))
+
+    def _newest_of(self, run: str) -> LocalJob | None:
+        base = without_suffix(run)
+        namesakes = (LocalJob(job.name) for job in self.list_jobs(contains=base) if without_suffix(job.name) == base)
+        return next((job for job in namesakes if job.record.run == run), None)
+
+    def _show(self, line: LogLine) -> None:
+        if self.on_line and (shown := readable(line)):
+            self.on_line(shown)

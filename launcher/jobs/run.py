@@ -1,0 +1,103 @@
+"""A run: a job, and those that continue it. All that it knows is in the jobs' records, so any client sees the same."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from launcher.errors import LaunchError, NoSuchJob
+from launcher.jobs import capacity
+from launcher.jobs.backend import Backend
+from launcher.jobs.job import TrainingJob
+from launcher.jobs.logs import Log, LogLine
+from launcher.jobs.status import Status
+from launcher.plan.names import job_name
+
+log = logging.getLogger(__name__)
+
+# An attached client needs a poll and a submit to start the next choice.
+HANDOVER_SECONDS = 30.0
+
+
+def later_choices(job: TrainingJob) -> dict[int, str]:
+    """The job's name for each choice of the fallback list after this job's.
+
+    Each follows from this job's name, so two clients that walk at once start one job between them.
+    """
+    if len(job.choices) < 2 or not job.record:
+        return {}
+    later = range(job.record.choice + 1, len(job.choices))
+    return {choice: job_name(job.record.spec["name"], f"{job.name} falls back to {choice}") for choice in later}
+
+
+def successor(job: TrainingJob, *, patient: bool = False) -> TrainingJob | None:
+    """The job that the run fell back to from this one. `patient` gives an attached client a moment to start it."""
+    if (status := job.describe()).status not in ("Stopped", "Failed"):
+        return None
+    names = {}
+    # Stopping and reading need no record, so one that cannot be read does not hold them up.
+    with suppress(LaunchError, OSError):
+        names = later_choices(job)
+    expected = patient and names and (capacity.was_refused(status) or capacity.waiting_since(status))
+    deadline = min(status.ended or 0, time.time()) + HANDOVER_SECONDS if expected else 0
+    while not (found := next((each for each in map(job.sibling, names.values()) if each.exists()), None)):
+        if time.time() >= deadline:
+            return None
+        time.sleep(max(1, job.poll_seconds))
+    log.info("%s found no capacity, and the run went on as %s.", job.name, found.name)
+    return found
+
+
+def lineage(job: TrainingJob) -> list[TrainingJob]:
+    """The jobs that this one continues, by a resume or a fallback, oldest first, and then itself."""
+    if not (job.record and job.record.parent):
+        return [job]
+    try:
+        (parent := job.sibling(job.record.parent)).describe()
+    except NoSuchJob:
+        log.warning("%s, which this job continues, is gone, and its metrics with it.", job.record.parent)
+        return [job]
+    return [*lineage(parent), job]
+
+
+class Run(Log):
+    """Seen from the job that was named. It follows fallbacks, and not resumes, each of which a person chose."""
+
+    def __init__(self, backend: Backend[Any], job: TrainingJob) -> None:
+        self.backend, self.job = backend, job
+        self._found = [job]
+
+    def jobs(self, *, patient: bool = False) -> Iterator[TrainingJob]:
+        """From the named job on, each looked for once the one before is done with. Starts none."""
+        yield from tuple(self._found)
+        while later := successor(self._found[-1], patient=patient):
+            self._found.append(later)
+            yield later
+
+    def latest(self) -> TrainingJob:
+        """Wherever the run has got to, so that the name which `submit` printed is enough to stop the bill."""
+        return list(self.jobs())[-1]
+
+    def wait(self, on_change: Callable[[Status], None] | None = None) -> TrainingJob:
+        """Blocks until the run has ended, moving on where a choice finds no capacity. Returns its last job."""
+        job, seen = self.job, None
+        while True:
+            for status in job.poll():
+                # That there is no capacity is told only by a new message within the phase Starting.
+                if on_change and seen != (seen := (status.name, status.status, status.phase, status.phases[-1:])):
+                    on_change(status)
+                following = self.backend.fall_back(job, status)
+            if not following:
+                return job
+            job = following
+
+    def lines(self, *, follow: bool = False, since: float | None = None, host: str | None = None) -> Iterator[LogLine]:
+        for job in self.jobs(patient=follow):
+            yield from job.lines(follow=follow, since=since, host=host)
+
+    def lines_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
+        for job in reversed(list(self.jobs())):
+            yield from job.lines_backwards(host=host)

@@ -1,0 +1,71 @@
+"""Starts a job on either back end: from a spec, or from the code of an earlier job."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.backends.local.backend import LocalBackend
+from launcher.backends.sagemaker.backend import SageMakerBackend
+from launcher.contract.record import JobRecord
+from launcher.errors import UsageError
+from launcher.jobs.backend import Backend
+from launcher.jobs.job import TrainingJob
+from launcher.packaging.bundle import Bundle
+from launcher.plan.model import Plan
+from launcher.spec.code import check_same_code
+from launcher.spec.load import respec
+from launcher.spec.model import JobSpec
+from launcher.workflows.lookups import looked_up
+from launcher.workflows.prepare import prepare
+
+log = logging.getLogger(__name__)
+
+
+def start(backend: Backend[Any], spec: JobSpec, key: str | None = None, *, baked: bool = False) -> TrainingJob:
+    """With an idempotency `key` it is safe to repeat."""
+    return backend.start(*_ready(backend, spec, key, baked), key)
+
+
+def dry_run(backend: SageMakerBackend, spec: JobSpec, key: str | None = None) -> tuple[Plan, Bundle]:
+    """The plan that `start` would send, after the same look-ups and checks. Builds, uploads and creates nothing."""
+    from launcher.backends.sagemaker.submit import check
+
+    spec, bundle = _ready(backend, spec, key, backend.build)
+    draft = backend.draft(spec, bundle, key)
+    plan = draft.plan()
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    check(draft, plan, sdk=backend.sdk)
+    return plan, bundle
+
+
+def resume(backend: Backend[Any], job: TrainingJob, overrides: Sequence[str] = ()) -> TrainingJob:
+    """Continues a job that has ended, as the run's next one."""
+    if not (status := job.describe()).has_ended:
+        raise UsageError(
+            f"{job.name} is {status.status}, so it is still running. Wait for it with `launch wait`, or "
+            "`launch stop` it first."
+        )
+    return backend.resume(job, *_respecified(backend, job, overrides))
+
+
+def rerun(backend: LocalBackend, job: TrainingJob, overrides: Sequence[str] = ()) -> TrainingJob:
+    return backend.rerun(job, *_respecified(backend, job, overrides))
+
+
+def _ready(backend: Backend[Any], spec: JobSpec, key: str | None, baked: bool) -> tuple[JobSpec, Bundle]:
+    bundle = prepare(spec, baked=baked)
+    if key is not None and not key.strip():
+        # An unset variable in CI would otherwise make every submit return one old job.
+        raise UsageError("--idempotency-key is empty.")
+    return looked_up(spec, backend), bundle
+
+
+def _respecified(backend: Backend[Any], job: TrainingJob, overrides: Sequence[str]) -> tuple[JobRecord, JobSpec]:
+    if not (record := job.record):
+        raise UsageError(f"{job.name} has no job record, so launch did not submit it or its record was deleted.")
+    spec = respec(record.spec, overrides)
+    check_same_code(respec(record.spec), spec, backend.fixed_keys(record), local=backend.name == "local")
+    return record, looked_up(spec, backend)

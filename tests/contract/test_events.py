@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+
+from launcher.contract.events import CheckpointEvent, Event, format_event, parse_event
+
+(RELEASED_LOG,) = (Path(__file__).parents[1] / "formats/1/home/jobs").glob("*/log.tsv")
+
+
+def test_each_event_of_a_released_log_is_read_and_written_alike():
+    lines = [line[line.index("@launch/1") :] for line in RELEASED_LOG.read_text().splitlines() if "@launch/1" in line]
+    assert len({type(parse_event(line)) for line in lines}) == 5
+    assert [format_event(parse_event(line)) for line in lines] == lines
+
+
+@pytest.mark.parametrize(
+    ("line", "event"),
+    [
+        ('[rank 0] @launch/1 {"event":"checkpoint","step":3,"pause":0.5,"added":1}', CheckpointEvent(3, 0.5)),
+        ('@launch/1 {"event":"of a later release"}', Event()),
+        ('@launch/1 {"event":"checkpoint"}', Event()),
+        ('@launch/1 {"event":"checkpoint","st', None),
+        ('@launch/1 ["event"]', None),
+        ('{"event":"checkpoint","step":3,"pause":0.5}', None),
+    ],
+)
+def test_what_is_not_understood_raises_nothing(line, event):
+    assert parse_event(line) == event
