@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]` prints the tables of docs/performance.md. Run it on an idle machine."""
+"""`python -m benchmarks [NAME...]` prints the tables of docs/reference/performance.md. Run it on an idle machine."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of docs/: the spec's keys from its models, and the commands from the CLI."""
+"""Rewrites the generated parts of docs/reference/: the spec's keys from its models, and the commands from the CLI."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from launcher.runtime.durations import format_duration
 from launcher.spec.explain import section_of
 from launcher.spec.model import JobSpec
 
-DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
 _GENERATED = re.compile(r"(?<=<!-- generated: make docs -->\n).*(?=<!-- end -->)", re.DOTALL)
 _SUFFIXES = {"inputs": ".NAME", "fallback": "[]"}
 _EVERYWHERE = ("--set", "--json", "--region", "--profile")
@@ -64,7 +64,7 @@ def _commands() -> Iterator[str]:
 
 
 def generated_pages() -> dict[Path, str]:
-    pages = {DOCS / "spec.md": _sections(JobSpec, ""), DOCS / "commands.md": _commands()}
+    pages = {REFERENCE / "spec.md": _sections(JobSpec, ""), REFERENCE / "commands.md": _commands()}
     return {
         path: _GENERATED.sub("\n".join(["", *lines, ""]).replace("\\", r"\\"), path.read_text(encoding="utf-8"))
         for path, lines in pages.items()

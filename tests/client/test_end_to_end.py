@@ -49,8 +49,8 @@ args: [--amp]
 
 
 def documented_differences(engine):
-    """The variables that docs/scripts.md allows to differ from the cloud's, as one regex."""
-    section = (REPOSITORY / "docs/scripts.md").read_text().partition("### What differs")[2].partition("\n## ")[0]
+    """The variables that docs/reference/host.md allows to differ from the cloud's, as one regex."""
+    section = (REPOSITORY / "docs/reference/host.md").read_text().partition("### What differs")[2].partition("\n## ")[0]
     rows = [row for row in section.splitlines() if engine == "process" or not row.endswith("the process engine |")]
     return "|".join(name.replace("*", ".*") for name in re.findall(r"`([A-Z_*]+)`", "\n".join(rows)))
 

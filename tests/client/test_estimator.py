@@ -1,4 +1,4 @@
-"""The SDK's own estimator is the oracle here. docs/sdk.md lists the differences that these tests allow."""
+"""The SDK's own estimator is the oracle here. docs/reference/sdk.md lists the differences that these tests allow."""
 
 import json
 import sys
@@ -107,7 +107,7 @@ def without_documented_differences(request):
         **dict.fromkeys(("CheckpointConfig", "DebugHookConfig", "ProfilerConfig"), request),
     }
     for name, place in places.items():
-        assert f"`{name}`" in (REPOSITORY / "docs/sdk.md").read_text()
+        assert f"`{name}`" in (REPOSITORY / "docs/reference/sdk.md").read_text()
         place.pop(name, None)
     return request
 

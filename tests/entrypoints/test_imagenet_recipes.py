@@ -83,7 +83,7 @@ def test_options_that_nothing_acts_on_are_found():
 
 
 def test_the_manual_names_every_option():
-    manual = (REPOSITORY / "docs" / "workloads" / "imagenet.md").read_text(encoding="utf-8")
+    manual = (REPOSITORY / "docs" / "reference" / "workloads" / "imagenet.md").read_text(encoding="utf-8")
     flags = set(re.findall(r"\[(--[\w-]+)", build_parser().format_usage()))
     assert len(flags) > 30
     assert flags - set(re.findall(r"--[\w-]+", manual)) == set()
