@@ -1,4 +1,4 @@
-"""Trains or evaluates a torchvision classifier on an ImageFolder tree. See docs/workloads/imagenet.md."""
+"""Trains or evaluates a torchvision classifier on an ImageFolder tree. See docs/guides/workloads/imagenet.md."""
 
 from __future__ import annotations
 

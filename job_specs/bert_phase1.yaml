@@ -1,4 +1,4 @@
-# BERT-large pretraining, phase 1: sequences of 128 tokens. See docs/workloads/bert.md.
+# BERT-large pretraining, phase 1: sequences of 128 tokens. See docs/guides/workloads/bert.md.
 name: bert-phase1
 entrypoint: ../entrypoints/bert.py
 requirements: [h5py, timm, "transformers>=5.27"]

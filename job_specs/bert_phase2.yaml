@@ -1,4 +1,4 @@
-# BERT-large pretraining, phase 2: sequences of 512 tokens, from the weights of phase 1. See docs/workloads/bert.md.
+# BERT-large pretraining, phase 2: sequences of 512 tokens, from the weights of phase 1. See docs/guides/workloads/bert.md.
 name: bert-phase2
 entrypoint: ../entrypoints/bert.py
 requirements: [h5py, timm, "transformers>=5.27"]

@@ -1,4 +1,4 @@
-# Fine-tunes a text classifier with the Hugging Face Trainer. See docs/workloads/hf-trainer.md.
+# Fine-tunes a text classifier with the Hugging Face Trainer. See docs/guides/workloads/hf-trainer.md.
 name: hf-trainer
 entrypoint: ../entrypoints/hf_trainer.py
 requirements: ["accelerate>=1.16", "transformers>=5.27"]

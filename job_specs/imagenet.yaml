@@ -1,5 +1,5 @@
 # ResNet-50 on ImageNet: 90 epochs of SGD. The global batch grows with the cluster, and the learning rate with it.
-# See docs/workloads/imagenet.md.
+# See docs/guides/workloads/imagenet.md.
 entrypoint: ../entrypoints/imagenet.py
 image: {pytorch: 2.14}
 requirements: [timm>=1.0.20]          # for LAMB and RandAugment, should you turn them on

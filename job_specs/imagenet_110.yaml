@@ -1,5 +1,5 @@
 # ResNet-50 on ImageNet: 110 epochs of SGD at a global batch of 1024, on any cluster.
-# See docs/workloads/imagenet.md.
+# See docs/guides/workloads/imagenet.md.
 entrypoint: ../entrypoints/imagenet.py
 image: {pytorch: 2.14}
 requirements: [timm>=1.0.20]          # for LAMB and RandAugment, should you turn them on

@@ -1,5 +1,5 @@
 # ResNet-50 on ImageNet: a 50-epoch variant of the A3 recipe (LAMB, BCE, RandAugment, Mixup and CutMix at 160 px).
-# See docs/workloads/imagenet.md.
+# See docs/guides/workloads/imagenet.md.
 entrypoint: ../entrypoints/imagenet.py
 image: {pytorch: 2.14}
 requirements: [timm>=1.0.20]

@@ -1,5 +1,5 @@
 # The 50-epoch A3 recipe, from weights that GHN-3 predicts: a lower rate, less decay and no warm-up.
-# It needs your own copy of the ghn3 and ppuda packages; see docs/workloads/imagenet.md.
+# It needs your own copy of the ghn3 and ppuda packages; see docs/guides/workloads/imagenet.md.
 entrypoint: ../entrypoints/imagenet.py
 image: {pytorch: 2.14}
 requirements: [timm>=1.0.20]

@@ -1,5 +1,5 @@
 # Mask R-CNN with a ResNet-50 FPN on COCO, until box AP 0.377 and mask AP 0.339 or the end of the schedule.
-# The global batch is fixed, so any number of GPUs up to 16 trains the same. See docs/workloads/detection.md.
+# The global batch is fixed, so any number of GPUs up to 16 trains the same. See docs/guides/workloads/detection.md.
 entrypoint: ../entrypoints/maskrcnn.py
 image: {pytorch: 2.14}
 requirements: [faster-coco-eval>=1.7]

@@ -1,5 +1,5 @@
 # SSD300 v1.1 with a ResNet-50 on COCO: 65 epochs. The global batch grows with the cluster, and the learning rate
-# with it. See docs/workloads/detection.md.
+# with it. See docs/guides/workloads/detection.md.
 entrypoint: ../entrypoints/ssd.py
 image: {pytorch: 2.14}
 requirements: [faster-coco-eval>=1.7]

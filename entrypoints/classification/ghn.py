@@ -7,7 +7,7 @@ from torch import nn
 _SETUP = (
     "GHN-3 is not part of launch. Clone github.com/SamsungSAILMontreal/ghn3 and github.com/facebookresearch/ppuda, "
     "put their ghn3/ and ppuda/ folders beside imagenet.py, and add what the two import to the spec's "
-    "`requirements`; see docs/workloads/imagenet.md. To train without it: --set hyperparameters.ghn3=null"
+    "`requirements`; see docs/guides/workloads/imagenet.md. To train without it: --set hyperparameters.ghn3=null"
 )
 
 
