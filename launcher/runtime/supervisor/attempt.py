@@ -31,10 +31,10 @@ _PEER_ANSWER_SECONDS = 30.0
 
 class Attempt:
     def __init__(
-        self, host: Host, peers: HostLinks, console: Console, evidence: Evidence, guardian: processes.Guardian
+        self, host: Host, links: HostLinks, console: Console, evidence: Evidence, guardian: processes.Guardian
     ) -> None:
         self._host = host
-        self._peers = peers
+        self._links = links
         self._console = console
         self._evidence = evidence
         self._guardian = guardian
@@ -42,7 +42,7 @@ class Attempt:
         self._starter = Starter(host, evidence.scratch, self._selector, console)
         self._ranks = self._starter.ranks
         seconds = host.settings.stall_seconds
-        self._watchdog = Watchdog(host, seconds, self._ranks, console, peers.tell) if seconds else None
+        self._watchdog = Watchdog(host, seconds, self._ranks, console, links.tell) if seconds else None
         self._kills_at_start = postmortem.out_of_memory_kills()
         self._guarded: set[Rank] = set()
         self._examined: set[Rank] = set()
@@ -60,7 +60,7 @@ class Attempt:
 
     def watch(self, signalled: Callable[[], bool]) -> None:
         """Returns when no rank of any host is left. Until then no host exits, for that would end the whole job."""
-        self._peers.listen(self._selector, self._hear)
+        self._links.listen(self._selector, self._hear)
         while self._awaited():
             for key, _ in self._selector.select(_TICK_SECONDS):
                 key.data()
@@ -80,12 +80,12 @@ class Attempt:
         self._console.event(failure)
         own = [each for each in self.failures if each.host == self._host.name]
         if root_cause([*own, failure]) is failure:
-            self._peers.tell("failure", failure=asdict(failure))
+            self._links.tell("failure", failure=asdict(failure))
         self._learn(failure)
 
     def _awaited(self) -> list[str]:
         # All news comes through the first host.
-        names = self._host.names if self._peers.joined and self._host.names[0] not in self.lost else [self._host.name]
+        names = self._host.names if self._links.joined and self._host.names[0] not in self.lost else [self._host.name]
         return [name for name in names if name not in self.endings and name not in self.lost]
 
     def _hear(self, message: Message) -> None:
@@ -128,7 +128,7 @@ class Attempt:
         grace = self._host.grace_seconds
         self._console.say(f"{reason}; the ranks have {grace:g} s to save and leave")
         if tell:
-            self._peers.tell("stop", by=by and asdict(by))
+            self._links.tell("stop", by=by and asdict(by))
         # A moment is kept back to say who did not make it.
         self._terminate_at, self._kill_at = self.stopped_at, self.stopped_at + grace - min(1.0, grace / 20)
 
@@ -170,7 +170,7 @@ class Attempt:
             self.fail(ignored)
         elif self._watchdog and (stall := self._watchdog.check()):
             # A peer may see its ranks fail before it has every host's answer.
-            self._peers.tell("stall", failure=asdict(stall))
+            self._links.tell("stall", failure=asdict(stall))
             self._stalled(stall)
 
     def _stalled(self, stall: Failure) -> None:
@@ -198,7 +198,7 @@ class Attempt:
             self._check_ranks()
             self._abandon_unstarted_ranks()
             self.endings[self._host.name] = ending = self._evidence.ending(self._ranks)
-            self._peers.tell("ended", **ending)
+            self._links.tell("ended", **ending)
         if now > self._kill_at + _PEER_ANSWER_SECONDS:
             self.lost.update(self._awaited())
 

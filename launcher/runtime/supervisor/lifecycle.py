@@ -88,11 +88,11 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     failure_file = FailureFile(layout)
     try:
         failure_file.reserve()
-        peers = HostLinks(host)
-        attempt = Attempt(host, peers, console, evidence, guardian)
+        links = HostLinks(host)
+        attempt = Attempt(host, links, console, evidence, guardian)
         try:
             with stop:
-                peers.join(console)
+                links.join(console)
                 arguments, environment = _prepare(host, evidence, console)
             attempt.start(arguments, environment)
         except SetupError as error:

@@ -26,8 +26,8 @@ JOIN_SECONDS = 900.0
 _SEND_SECONDS = 10.0
 
 
-class _Patience:
-    """Retries until a deadline, saying now and then who is awaited."""
+class _Backoff:
+    """Paces retries until a deadline, saying now and then who is awaited."""
 
     def __init__(self, console: Console, seconds: float) -> None:
         self._console = console
@@ -35,7 +35,7 @@ class _Patience:
         self._start = time.monotonic()
         self._next_notice = 3.0
 
-    def wait(self, awaited: str) -> float:
+    def pause(self, awaited: str) -> float:
         """Returns how long to pause before the next try."""
         waited = time.monotonic() - self._start
         if waited > self._seconds:
@@ -65,15 +65,15 @@ def wait_for_names(
             return False
         return True
 
-    patience = _Patience(console, seconds)
+    backoff = _Backoff(console, seconds)
     while names := [name for name in names if not resolves(name)]:
-        time.sleep(patience.wait(f"the address of {', '.join(names)}"))
+        time.sleep(backoff.pause(f"the address of {', '.join(names)}"))
 
 
 class HostLinks:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._links: dict[str, socket.socket] = {}
+        self._sockets: dict[str, socket.socket] = {}
         self._unread: dict[str, bytes] = {}
         # Hosts on one machine are given one port, and that is torch's.
         self._socket_file = Path(f"/tmp/launch-{os.getuid()}-{host.master_port}.sock")
@@ -89,15 +89,15 @@ class HostLinks:
         if not self._host.shares_machine:
             wait_for_names(self._host.names, console, seconds)
         if self._host.index == 0:
-            self._accept_all(_Patience(console, seconds))
+            self._accept_all(_Backoff(console, seconds))
         else:
-            self._connect(_Patience(console, seconds))
+            self._connect(_Backoff(console, seconds))
 
     def listen(self, selector: selectors.BaseSelector, handle: Callable[[Message], None]) -> None:
         """Passes each message to `handle`. A link that breaks becomes the message `lost`."""
 
         def receive(name: str) -> None:
-            link = self._links[name]
+            link = self._sockets[name]
             try:
                 data = link.recv(1 << 16)
             except OSError:
@@ -105,14 +105,14 @@ class HostLinks:
             *lines, self._unread[name] = (self._unread[name] + data).split(b"\n")
             messages = [json.loads(line) for line in lines]
             if not data:
-                selector.unregister(self._links.pop(name))
+                selector.unregister(self._sockets.pop(name))
                 link.close()
                 messages.append({"what": "lost", "host": name})
             for message in messages:
                 self._send(message, but=name)
                 handle(message)
 
-        for name, link in self._links.items():
+        for name, link in self._sockets.items():
             selector.register(link, selectors.EVENT_READ, lambda name=name: receive(name))
 
     def tell(self, what: str, **facts: Any) -> None:
@@ -120,7 +120,7 @@ class HostLinks:
 
     def _send(self, message: Message, but: str | None = None) -> None:
         line = json.dumps(message).encode() + b"\n"
-        for name, link in self._links.items():
+        for name, link in self._sockets.items():
             try:
                 if name != but:
                     link.sendall(line)
@@ -137,7 +137,7 @@ class HostLinks:
     def _greeting(self, name: str) -> bytes:
         return f"{self._host.record.name} {name}\n".encode()
 
-    def _accept_all(self, patience: _Patience) -> None:
+    def _accept_all(self, backoff: _Backoff) -> None:
         server, address = self._endpoint("")
         awaited = {self._greeting(name): name for name in self._host.names[1:]}
         with server, contextlib.ExitStack() as afterwards:
@@ -148,7 +148,7 @@ class HostLinks:
             server.bind(address)
             server.listen(len(awaited))
             while awaited:
-                if select.select([server], [], [], patience.wait(f"{', '.join(awaited.values())} to start"))[0]:
+                if select.select([server], [], [], backoff.pause(f"{', '.join(awaited.values())} to start"))[0]:
                     link = server.accept()[0]
                     link.settimeout(_SEND_SECONDS)
                     if name := awaited.pop(_read_line(link), None):
@@ -156,7 +156,7 @@ class HostLinks:
                     else:
                         link.close()
 
-    def _connect(self, patience: _Patience) -> None:
+    def _connect(self, backoff: _Backoff) -> None:
         first = self._host.names[0]
         while True:
             link, address = self._endpoint(first)
@@ -166,7 +166,7 @@ class HostLinks:
                 link.sendall(self._greeting(self._host.name))
             except OSError:
                 link.close()
-                time.sleep(patience.wait(f"{first} to start"))
+                time.sleep(backoff.pause(f"{first} to start"))
             else:
                 self._keep(first, link)
                 return
@@ -177,7 +177,7 @@ class HostLinks:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in (("KEEPIDLE", 20), ("KEEPINTVL", 10), ("USER_TIMEOUT", 60_000), ("NODELAY", 1)):
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{option}"), value)
-        self._links[name] = link
+        self._sockets[name] = link
         self._unread[name] = b""
 
 

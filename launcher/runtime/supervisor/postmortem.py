@@ -59,7 +59,7 @@ def examine(rank: Rank, host: Host, kills_at_start: int) -> Failure:
 
 
 def examine_starter(code: int, output: list[str], host: Host) -> Failure:
-    """For torchrun, or a lone keeper, which never end by themselves."""
+    """For torchrun, or a lone shim, which never end by themselves."""
     text = "\n".join(output).strip()
     if "No module named 'torch'" in text:
         message = "`distribution: ddp` needs torch, and this Python has none. Install it, or set `distribution: none`."

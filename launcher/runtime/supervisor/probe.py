@@ -88,7 +88,7 @@ def _sample(folder: str, interval: float) -> None:
     """
     main = threading.main_thread().ident or 0
     state, last_place, last_read = "running", None, None
-    while frame := sys._current_frames().get(main):
+    while frame := sys._current_frames().get(main):  # noqa: SLF001 (Python's only view of another thread's stack)
         place, file = _place(frame), frame.f_code.co_filename
         # Holding on to the frame is what makes the next read's frame a different object.
         read = frame if file.endswith(_NETWORK_READS) and frame.f_code.co_name in ("readinto", "read") else None

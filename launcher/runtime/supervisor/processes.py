@@ -27,10 +27,10 @@ class Process:
 
 
 def living_processes() -> list[Process]:
-    return list(_from_proc() if _HAS_PROC else _from_ps())
+    return list(from_proc() if _HAS_PROC else from_ps())
 
 
-def _from_proc() -> Iterator[Process]:
+def from_proc() -> Iterator[Process]:
     ticks = os.sysconf("SC_CLK_TCK")
     for pid in filter(str.isdigit, os.listdir(_PROC)):
         with contextlib.suppress(OSError, IndexError):
@@ -42,7 +42,7 @@ def _from_proc() -> Iterator[Process]:
                 yield Process(int(pid), int(fields[1]), int(fields[2]), name, cpu_seconds, fields[0] == "R")
 
 
-def _from_ps() -> Iterator[Process]:
+def from_ps() -> Iterator[Process]:
     columns = [f"-o{column}=" for column in ("pid", "ppid", "pgid", "state", "time", "comm")]
     for line in subprocess.run(["ps", "-A", *columns], capture_output=True, text=True).stdout.splitlines():
         pid, parent, group, state, clock, name = line.split(None, 5)
@@ -133,7 +133,7 @@ class Guardian:
 
 def _marked(mark: bytes) -> list[int]:
     found = []
-    for process in _from_proc() if _HAS_PROC else ():
+    for process in from_proc() if _HAS_PROC else ():
         with contextlib.suppress(OSError):
             if mark in (_PROC / str(process.pid) / "environ").read_bytes().split(b"\0"):
                 found.append(process.pid)

@@ -153,7 +153,7 @@ def _shell_and_its_commands(shell: int) -> list[int]:
 
 
 class Starter:
-    """torchrun, or the one keeper of a job with no distribution. Its output is shown only if it fails."""
+    """torchrun, or the one shim of a job with no distribution. Its output is shown only if it fails."""
 
     def __init__(self, host: Host, scratch: Path, selector: selectors.BaseSelector, console: Console) -> None:
         self._host = host

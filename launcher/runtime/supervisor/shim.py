@@ -1,7 +1,7 @@
-"""What torchrun starts for each rank: a keeper, which forks the rank itself.
+"""What torchrun starts for each rank: a shim, which forks the rank and stays as its parent to report its exit code.
 
 torchrun answers the end of one worker by signalling the others' whole process groups, and kills them 30 seconds later.
-The keeper never ends, so torchrun does neither, and the supervisor alone decides who is signalled and when.
+The shim never ends, so torchrun does neither, and the supervisor alone decides who is signalled and when.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def main(scratch: str) -> None:
     # A script may signal its own group, as `kill 0` does.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if rank := os.fork():
-        _keep(folder, rank)
+        _report_exit_and_stay(folder, rank)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         pipe = os.open(os.path.join(folder, name), os.O_WRONLY)
@@ -35,7 +35,7 @@ def main(scratch: str) -> None:
     _run_python(folder, argv)
 
 
-def _keep(folder: str, rank: int) -> NoReturn:
+def _report_exit_and_stay(folder: str, rank: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     probe.report(folder, "exited", code=os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]))
     while True:

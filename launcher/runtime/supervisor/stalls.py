@@ -37,7 +37,7 @@ class Position:
     stack: str = ""
 
 
-class _Meter:
+class WorkMeter:
     """Tells whether one rank has worked since the last look."""
 
     def __init__(self, rank: Rank) -> None:
@@ -87,7 +87,7 @@ class Watchdog:
         self._ranks = ranks
         self._console = console
         self._tell = tell
-        self._meters = {rank: _Meter(rank) for rank in ranks}
+        self._meters = {rank: WorkMeter(rank) for rank in ranks}
         self._look_seconds = min(seconds / 10, 10.0)
         self.sample_seconds = min(seconds / 20, 1.0)
         self._next_look = 0.0

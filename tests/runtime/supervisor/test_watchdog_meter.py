@@ -1,13 +1,12 @@
 """What the watchdog counts as work in a process that is found in one call, as it is while a GPU computes."""
 
-import json
 import selectors
 import subprocess
 import sys
 
 import psutil
 
-from launcher.runtime.supervisor import processes, stalls
+from launcher.runtime.supervisor import probe, processes, stalls
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.ranks import Rank
 from tests.support.local_runs import until
@@ -16,16 +15,17 @@ from tests.support.local_runs import until
 def test_cpu_time_in_one_call_is_work_only_if_the_call_was_left_since_the_last_look(tmp_path, monkeypatch):
     # A crowded machine may give the process a small share.
     monkeypatch.setattr(stalls, "_CPU_SHARE", 1e-6)
-    rank = Rank(0, tmp_path / "rank", False, selectors.DefaultSelector(), Console())
-    meter = stalls._Meter(rank)
+    selector = selectors.DefaultSelector()
+    rank = Rank(0, tmp_path / "rank", False, selector, Console())
+    meter = stalls.WorkMeter(rank)
     command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as spinner:
 
         def worked(*states):
             for state in states:
-                rank._read_reports(
-                    json.dumps({"what": "activity", "pid": spinner.pid, "state": state}).encode() + b"\n"
-                )
+                probe.report(rank.folder, "activity", pid=spinner.pid, state=state)
+            for key, _ in selector.select(0):
+                key.data()
             before = psutil.Process(spinner.pid).cpu_times().user
             until(lambda: psutil.Process(spinner.pid).cpu_times().user > before + 0.02)
             return meter.advanced(processes.living_processes())
