@@ -7,7 +7,7 @@ import selectors
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 from launcher.contract.causes import root_cause
 from launcher.contract.events import Failure
@@ -19,6 +19,7 @@ from launcher.runtime.supervisor.evidence import Evidence
 from launcher.runtime.supervisor.failures import FailureFile, for_publication
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.links import HostLinks, Message
+from launcher.runtime.supervisor.outcome import AttemptFacts, HostEnding
 from launcher.runtime.supervisor.ranks import Rank, Starter
 from launcher.runtime.supervisor.stalls import Watchdog
 
@@ -27,6 +28,18 @@ _TICK_SECONDS = 0.1
 _REAL_CAUSE_SECONDS = 5.0
 _WIND_DOWN_SECONDS = 10.0
 _PEER_ANSWER_SECONDS = 30.0
+
+
+@dataclass
+class _Deadlines:
+    """When the ranks get SIGTERM and SIGKILL. Never, until a stop or a failure."""
+
+    terminate: float = math.inf
+    kill: float = math.inf
+
+    def bring_forward(self, *, after: float, within: float) -> None:
+        self.terminate = min(self.terminate, time.monotonic() + after)
+        self.kill = min(self.kill, self.terminate + within)
 
 
 class Attempt:
@@ -46,13 +59,8 @@ class Attempt:
         self._kills_at_start = postmortem.out_of_memory_kills()
         self._guarded: set[Rank] = set()
         self._examined: set[Rank] = set()
-        self._terminate_at = self._kill_at = math.inf
-
-        self.stopped_at: float | None = None
-        self.stopped_by: Failure | None = None  # the rank that began the stop, where the platform did not
-        self.failures: list[Failure] = []
-        self.endings: dict[str, Message] = {}
-        self.lost: set[str] = set()
+        self._deadlines = _Deadlines()
+        self.facts = AttemptFacts(host.name, len(host.names), host.settings.spot)
 
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
         sample_seconds = self._watchdog.sample_seconds if self._watchdog else None
@@ -68,7 +76,7 @@ class Attempt:
             if signalled():
                 self._stop("received SIGTERM")
             self._check_ranks()
-            if self._terminate_at == math.inf:
+            if self._deadlines.terminate == math.inf:
                 self._check_health()
             self._wind_down()
         for rank in self._ranks:
@@ -78,15 +86,16 @@ class Attempt:
         """Records a failure on this host, and tells the others if it could be the root cause."""
         failure = for_publication(failure, self._console.mask)
         self._console.event(failure)
-        own = [each for each in self.failures if each.host == self._host.name]
+        own = [each for each in self.facts.failures if each.host == self._host.name]
         if root_cause([*own, failure]) is failure:
             self._links.tell("failure", failure=asdict(failure))
         self._learn(failure)
 
     def _awaited(self) -> list[str]:
         # All news comes through the first host.
-        names = self._host.names if self._links.joined and self._host.names[0] not in self.lost else [self._host.name]
-        return [name for name in names if name not in self.endings and name not in self.lost]
+        host, facts = self._host, self.facts
+        names = host.names if self._links.joined and host.names[0] not in facts.lost else [host.name]
+        return [name for name in names if name not in facts.endings and name not in facts.lost]
 
     def _hear(self, message: Message) -> None:
         what, sender = message["what"], message["host"]
@@ -99,42 +108,39 @@ class Attempt:
         elif what == "stop":
             self._stop(f"{sender} is stopping", tell=False, by=message["by"] and Failure(**message["by"]))
         elif what == "ended":
-            self.endings[sender] = message
+            self.facts.endings[sender] = HostEnding(**message["ending"])
         elif what == "lost" and (sender in self._awaited() or (sender == self._host.names[0] and self._awaited())):
             self._lose(sender)
 
     def _lose(self, name: str) -> None:
-        self.lost.add(name)
+        self.facts.lost.add(name)
         if self._host.settings.spot:
             self._stop(f"lost {name}, which may have been reclaimed", tell=False)
-        elif not self.stopped_at:
+        elif not self.facts.stopped_at:
             message = f"{name} went away without a word: it was killed, crashed, or lost its network"
             failure = Failure(name, message, knock_on=True, kind="network")
             self._console.event(failure)
             self._learn(failure)
-            self._end_ranks(after=0, within=_WIND_DOWN_SECONDS)
+            self._deadlines.bring_forward(after=0, within=_WIND_DOWN_SECONDS)
 
     def _learn(self, failure: Failure) -> None:
-        self.failures.append(failure)
+        self.facts.failures.append(failure)
         # Written at once, in case the platform ends this container first.
-        FailureFile(self._host.layout).write(root_cause(self.failures))
-        if not self.stopped_at:
-            self._end_ranks(after=_REAL_CAUSE_SECONDS if failure.knock_on else 0, within=_WIND_DOWN_SECONDS)
+        FailureFile(self._host.layout).write(self.facts.root_failure)
+        if not self.facts.stopped_at:
+            delay = _REAL_CAUSE_SECONDS if failure.knock_on else 0
+            self._deadlines.bring_forward(after=delay, within=_WIND_DOWN_SECONDS)
 
     def _stop(self, reason: str, *, tell: bool = True, by: Failure | None = None) -> None:
-        if self.stopped_at or any(not failure.knock_on for failure in self.failures):
+        if self.facts.stopped_at or any(not failure.knock_on for failure in self.facts.failures):
             return
-        self.stopped_at, self.stopped_by = time.monotonic(), by
-        grace = self._host.grace_seconds
+        now, grace = time.monotonic(), self._host.grace_seconds
+        self.facts.stopped_at, self.facts.stopped_by = now, by
         self._console.say(f"{reason}; the ranks have {grace:g} s to save and leave")
         if tell:
             self._links.tell("stop", by=by and asdict(by))
         # A moment is kept back to say who did not make it.
-        self._terminate_at, self._kill_at = self.stopped_at, self.stopped_at + grace - min(1.0, grace / 20)
-
-    def _end_ranks(self, *, after: float, within: float) -> None:
-        self._terminate_at = min(self._terminate_at, time.monotonic() + after)
-        self._kill_at = min(self._kill_at, self._terminate_at + within)
+        self._deadlines = _Deadlines(terminate=now, kill=now + grace - min(1.0, grace / 20))
 
     def _check_ranks(self) -> None:
         for rank in self._ranks:
@@ -151,11 +157,11 @@ class Attempt:
             message = f"exited with code {STOPPED_EXIT_CODE}, as after SIGTERM, but the job was not told to stop"
             self._stop(f"rank {rank.number} has stopped", by=Failure(self._host.name, message, rank=rank.number))
         failure = postmortem.examine(rank, self._host, self._kills_at_start)
-        if self.stopped_at:
+        if self.facts.stopped_at:
             # However a rank leaves now, it was asked to. Only an error of its own, such as a failed save, is one.
             if failure.knock_on or failure.type in (None, "SystemExit", "KeyboardInterrupt"):
                 return
-        elif rank.signalled_at and failure.time > rank.signalled_at and not root_cause(self.failures).knock_on:
+        elif rank.signalled_at and failure.time > rank.signalled_at and not root_cause(self.facts.failures).knock_on:
             failure = replace(failure, knock_on=True)
         if failure.signal and (crash := failure.traceback.find("Fatal Python error")) >= 0:
             # faulthandler wrote this to a file, so the log lacks it.
@@ -164,7 +170,7 @@ class Attempt:
 
     def _check_health(self) -> None:
         process = self._starter.process
-        if process and process.returncode is not None and self._host.name not in self.endings:
+        if process and process.returncode is not None and self._host.name not in self.facts.endings:
             self.fail(postmortem.examine_starter(process.returncode, self._starter.last_words(), self._host))
         elif ignored := self._evidence.ignored_direct_sync(self._ranks):
             self.fail(ignored)
@@ -174,33 +180,33 @@ class Attempt:
             self._stalled(stall)
 
     def _stalled(self, stall: Failure) -> None:
-        if any(failure.kind == "stall" for failure in self.failures):
+        if any(failure.kind == "stall" for failure in self.facts.failures):
             return
         if stall.host == self._host.name or stall.rank is None:
             self._console.event(stall)
         self._learn(stall)
         # Ranks that are stuck cannot act on SIGTERM.
-        self._end_ranks(after=0, within=0)
+        self._deadlines.bring_forward(after=0, within=0)
         if stall.rank is None and stall.host != self._host.name:
-            self.lost.add(stall.host)
+            self.facts.lost.add(stall.host)
 
     def _wind_down(self) -> None:
         now = time.monotonic()
         for rank in self._ranks:
-            if now >= self._kill_at and rank.busy:
-                if self.stopped_at:
+            if now >= self._deadlines.kill and rank.busy:
+                if self.facts.stopped_at:
                     self._console.warn(f"rank {rank.number} was still running at the end of the grace period")
                 rank.kill()
-            elif now >= self._terminate_at and (rank.is_shell or not rank.exception):
+            elif now >= self._deadlines.terminate and (rank.is_shell or not rank.exception):
                 rank.terminate()
-        all_left = now >= self._terminate_at or all(rank.exit_code is not None for rank in self._ranks)
-        if self._host.name not in self.endings and all_left and not any(rank.busy for rank in self._ranks):
+        all_left = now >= self._deadlines.terminate or all(rank.exit_code is not None for rank in self._ranks)
+        if self._host.name not in self.facts.endings and all_left and not any(rank.busy for rank in self._ranks):
             self._check_ranks()
             self._abandon_unstarted_ranks()
-            self.endings[self._host.name] = ending = self._evidence.ending(self._ranks)
-            self._links.tell("ended", **ending)
-        if now > self._kill_at + _PEER_ANSWER_SECONDS:
-            self.lost.update(self._awaited())
+            self.facts.endings[self._host.name] = ending = self._evidence.ending(self._ranks)
+            self._links.tell("ended", ending=asdict(ending))
+        if now > self._deadlines.kill + _PEER_ANSWER_SECONDS:
+            self.facts.lost.update(self._awaited())
 
     def _abandon_unstarted_ranks(self) -> None:
         if self._starter.process and any(rank.pid is None for rank in self._ranks):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from launcher.contract.events import Failure
 from launcher.contract.markers import MARKERS
 from launcher.runtime.supervisor.host import Host
+from launcher.runtime.supervisor.outcome import HostEnding
 from launcher.runtime.supervisor.ranks import Rank
 
 _RUNTIME_INIT_SECONDS = 300
@@ -52,35 +52,30 @@ class Evidence:
             advice="Nothing would upload its checkpoints. Use `sync: managed`, or call launcher.runtime.init() first.",
         )
 
-    def ending(self, ranks: list[Rank]) -> dict[str, Any]:
-        """What the other hosts need to know about how this one ended."""
+    def ending(self, ranks: list[Rank]) -> HostEnding:
         # After SIGTERM, 0 may only mean that a handler has saved. job.loop has its own code for that.
         trusted = self._signalled("loop")
-        return {
-            "finished": all(rank.exit_code == 0 and (trusted or not rank.signalled_at) for rank in ranks),
-            "left_early": [rank.number for rank in ranks if rank.exit_code == 0 and not rank.signalled_at],
-            "started": any(rank.pid for rank in ranks),
-            "alone": all(rank.joined is False for rank in ranks),
-            "model": bool(_files_in(self._host.layout.model)),
-            "saved": self._signalled("saved") or (not trusted and self._wrote_checkpoints()),
-        }
+        return HostEnding(
+            finished=all(rank.exit_code == 0 and (trusted or not rank.signalled_at) for rank in ranks),
+            left_early=[rank.number for rank in ranks if rank.exit_code == 0 and not rank.signalled_at],
+            started=any(rank.pid for rank in ranks),
+            alone=all(rank.joined is False for rank in ranks),
+            has_model=bool(_files_in(self._host.layout.model)),
+            saved=self._signalled("saved") or (not trusted and self._wrote_checkpoints()),
+        )
 
-    def warnings(self, endings: list[dict[str, Any]]) -> Iterator[str]:
+    def warnings(self, endings: Collection[HostEnding]) -> Iterator[str]:
         """About the job as a whole, for the first host to print."""
         host = self._host
-
-        def anywhere(fact: str) -> bool:
-            return any(ending[fact] for ending in endings)
-
-        if all(ending["finished"] for ending in endings):
-            if not anywhere("model"):
+        if all(each.finished for each in endings):
+            if not any(each.has_model for each in endings):
                 yield "the model folder is empty, so the job has no model. Save into SM_MODEL_DIR."
-            if host.distributed and host.world_size > 1 and all(ending["alone"] for ending in endings):
+            if host.distributed and host.world_size > 1 and all(each.alone for each in endings):
                 yield (
                     f"no rank joined a process group, so the {host.world_size} ranks ran as independent copies. "
                     "Call torch.distributed.init_process_group() or launcher.runtime.init(), or use one process."
                 )
-        if host.settings.spot and anywhere("started") and not anywhere("saved"):
+        if host.settings.spot and any(each.started for each in endings) and not any(each.saved for each in endings):
             yield (
                 "this spot attempt saved no checkpoint, so an interruption loses all of its work. "
                 f"Save into {host.layout.checkpoints} (${{checkpoint_dir}} in the spec), or use job.loop."

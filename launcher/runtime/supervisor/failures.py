@@ -59,8 +59,12 @@ class FailureFile:
     def release(self) -> None:
         self._reserve.unlink(missing_ok=True)
 
-    def write(self, failure: Failure) -> None:
+    def write(self, failure: Failure | None) -> None:
+        """None takes back what was written."""
         self.release()
+        if failure is None:
+            self._path.unlink(missing_ok=True)
+            return
         # The log has the same facts, so a disk that still refuses loses nothing.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)

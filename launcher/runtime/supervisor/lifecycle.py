@@ -7,10 +7,8 @@ import socket
 import tempfile
 import time
 import traceback
-from dataclasses import replace
 from pathlib import Path
 
-from launcher.contract.causes import root_cause
 from launcher.contract.events import AttemptEvent, Failure, ParkedEvent
 from launcher.contract.layout import SIGNAL_VARIABLE, STOPPED_EXIT_CODE, Layout
 from launcher.runtime.supervisor.attempt import Attempt
@@ -21,10 +19,10 @@ from launcher.runtime.supervisor.failures import FailureFile, SetupError, for_pu
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import script_inputs
 from launcher.runtime.supervisor.links import HostLinks
+from launcher.runtime.supervisor.outcome import FAILED_EXIT_CODE, AttemptFacts, decide
 from launcher.runtime.supervisor.processes import Guardian
 from launcher.runtime.supervisor.requirements import provide_requirements
 
-_FAILED_EXIT_CODE = 1
 _PLATFORM_DELAY_SECONDS = 10
 
 
@@ -70,10 +68,7 @@ def supervise() -> int:
     except Exception as error:
         message = f"the supervisor itself failed: {error}"
         failure = Failure(name, message, type=type(error).__name__, traceback=traceback.format_exc())
-    failure = for_publication(failure, console.mask)
-    console.event(failure)
-    FailureFile(layout).write(failure)
-    return _fail(failure, console)
+    return _fail_outside_attempt(failure, layout, console)
 
 
 def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
@@ -103,7 +98,7 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     finally:
         guardian.clear_up()
         failure_file.release()
-    return _conclude(host, attempt, evidence, stop, console)
+    return _conclude(host, attempt.facts, evidence, stop, console)
 
 
 def _prepare(host: Host, evidence: Evidence, console: Console) -> tuple[list[str], dict[str, str]]:
@@ -118,54 +113,46 @@ def _prepare(host: Host, evidence: Evidence, console: Console) -> tuple[list[str
     return arguments, environment
 
 
-def _conclude(host: Host, attempt: Attempt, evidence: Evidence, stop: _StopSignals, console: Console) -> int:
-    endings = list(attempt.endings.values())
-    finished = len(endings) == len(host.names) and all(ending["finished"] for ending in endings)
-    cause = root_cause(attempt.failures) if attempt.failures else None
-    reclaimed = host.settings.spot and not finished and bool(attempt.stopped_at or attempt.lost)
-    if cause and cause.knock_on and attempt.stopped_at:
-        cause = None
-        host.layout.failure.unlink(missing_ok=True)
-    elif (
-        cause
-        and cause.knock_on
-        and cause.rank is not None
-        and (early := [rank for ending in endings for rank in ending["left_early"]])
-    ):
-        advice = f"Rank {min(early)} had already exited with code 0. Every rank must run the same number of steps."
-        cause = replace(cause, advice=advice)
-        FailureFile(host.layout).write(cause)
-    if host.index == 0 and not cause:
-        for warning in evidence.warnings(endings):
+def _conclude(host: Host, facts: AttemptFacts, evidence: Evidence, stop: _StopSignals, console: Console) -> int:
+    decision = decide(facts, signalled=bool(stop.received_at))
+    if decision.failure_file != facts.root_failure:
+        FailureFile(host.layout).write(decision.failure_file)
+    if host.index == 0 and not decision.cause:
+        for warning in evidence.warnings(facts.endings.values()):
             console.warn(warning)
-    if reclaimed and not (cause and cause.kind == "stall"):
-        _park(host, attempt, stop, console)
-        if attempt.lost and not cause and not stop.received_at:
-            lost = min(attempt.lost)
-            raise SetupError(f"{lost} went away, and the platform did not restart the job", kind="network")
-    if cause:
-        return _fail(cause, console)
-    if finished:
-        return 0
-    if attempt.stopped_by and not stop.received_at:
-        # A platform that asked for no stop takes this exit code for a failure, and shows the file.
-        FailureFile(host.layout).write(attempt.stopped_by)
-    console.say("stopped")
-    return STOPPED_EXIT_CODE
+    while decision.exit_code is None:
+        _park(host, facts, stop, console)
+        before, decision = decision, decide(facts, signalled=bool(stop.received_at), parked_until=time.time())
+        if decision.cause and not before.cause:
+            return _fail_outside_attempt(decision.cause, host.layout, console)
+        if decision.failure_file != before.failure_file:
+            FailureFile(host.layout).write(decision.failure_file)
+    if decision.cause:
+        _say_failed(decision.cause, console)
+    elif decision.exit_code == STOPPED_EXIT_CODE:
+        console.say("stopped")
+    return decision.exit_code
 
 
-def _park(host: Host, attempt: Attempt, stop: _StopSignals, console: Console) -> None:
+def _park(host: Host, facts: AttemptFacts, stop: _StopSignals, console: Console) -> None:
     """A container cannot tell a stop from a reclaim, and any exit code would end a reclaimed job for good."""
     console.say("all ranks have left; waiting for the platform to end or restart this spot job")
     console.event(ParkedEvent())
-    since = attempt.stopped_at or time.monotonic()
+    since = facts.stopped_at or time.monotonic()
     patience = host.grace_seconds + min(_PLATFORM_DELAY_SECONDS, host.grace_seconds)
     while time.monotonic() < max(since, stop.received_at or 0) + patience:
         time.sleep(0.2)
 
 
-def _fail(cause: Failure, console: Console) -> int:
+def _fail_outside_attempt(failure: Failure, layout: Layout, console: Console) -> int:
+    failure = for_publication(failure, console.mask)
+    console.event(failure)
+    FailureFile(layout).write(failure)
+    _say_failed(failure, console)
+    return FAILED_EXIT_CODE
+
+
+def _say_failed(cause: Failure, console: Console) -> None:
     if cause.rank is None:
         console.say("\n".join(cause.traceback.splitlines()[-20:]))
     console.say(f"failed: {summary(cause)}")
-    return _FAILED_EXIT_CODE
