@@ -67,7 +67,7 @@ def _expanded(
 ) -> Iterator[tuple[Sequence[Path], str]]:
     """The line, or those of its `-r` file, each with the folders that its paths are relative to."""
     option = _PATH_OPTION.fullmatch(line)
-    if option and option[1] in ("-r", "--requirement") and "://" not in line:
+    if option and option[1] in ("-r", "--requirement") and "://" not in _FILE_URL.sub("", option[2]):
         if (inner := Path(_locate(spec, folders, option[2], line)).resolve()) not in above:
             yield from _file_lines(spec, inner, above)
     elif line:
@@ -81,12 +81,11 @@ def _add(found: Requirements, spec: JobSpec, folders: Sequence[Path], line: str,
         raise SpecError([spec.problem("requirements", f"pip cannot read {line!r}. {advice}")])
     option = _PATH_OPTION.fullmatch(line)
     named, extras, rest = _PARTS.fullmatch(option[2] if option else line).groups("")  # type: ignore[union-attr]
-    written = unquote(_FILE_URL.sub("", named)) if _FILE_URL.match(named) else named
-    is_path = option or written != named or written.startswith((".", "/")) or written.endswith(_ARCHIVES)
-    if not is_path or "://" in written or "${" in written:
+    is_path = option or _FILE_URL.match(named) or named.startswith((".", "/")) or named.endswith(_ARCHIVES)
+    if not is_path or "://" in _FILE_URL.sub("", named) or "${" in named:
         plain.append(line)
         return
-    name = ship(_locate(spec, folders, written, line))
+    name = ship(_locate(spec, folders, named, line))
     # pip alone decides whether a marker holds.
     is_wheel = is_wheel_path(name) and not rest
     if is_wheel:
@@ -95,7 +94,8 @@ def _add(found: Requirements, spec: JobSpec, folders: Sequence[Path], line: str,
         found.lines.append(f"{option[1] + ' ' if option else ''}./{name}{extras}{rest}")
 
 
-def _locate(spec: JobSpec, folders: Sequence[Path], written: str, line: str) -> str:
+def _locate(spec: JobSpec, folders: Sequence[Path], named: str, line: str) -> str:
+    written = unquote(_FILE_URL.sub("", named)) if _FILE_URL.match(named) else named
     candidates = [os.path.abspath(Path(folder, written)) for folder in (*folders, Path(spec.source))]
     path = next(filter(os.path.exists, candidates), None)
     if path is None:

@@ -47,6 +47,14 @@ def test_a_wheel_ships_and_keeps_its_extras_and_marker(packed, tmp_path, line, w
     assert (code.wheels, written, WHEEL in names) == (wheels, lines, True)
 
 
+@pytest.mark.parametrize("nested", ["my more.txt", "URL/job/my%20more.txt"])
+def test_a_file_is_flattened_to_one_requirement_or_option_a_line(packed, tmp_path, nested):
+    nested = nested.replace("URL", tmp_path.as_uri())
+    (tmp_path / "job/requirements.txt").write_text(f"# mine\n--pre\n\ntimm  # models\n-r {nested}\n")
+    (tmp_path / "job/my more.txt").write_text("h5py \\\n--hash=sha256:00\n-r requirements.txt\n")
+    assert packed()[1] == ["--pre", "timm", "h5py  --hash=sha256:00"]
+
+
 def test_a_file_that_powershell_wrote_is_read(packed, tmp_path):
     (tmp_path / "job/requirements.txt").write_bytes("timm==1 \\\r\n--hash=sha256:00\r\nh5py\r\n".encode("utf-16"))
     assert packed()[1] == ["timm==1  --hash=sha256:00", "h5py"]

@@ -22,7 +22,8 @@ _PIP_SETTINGS = {
     "PIP_ROOT_USER_ACTION": "ignore",
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
 }
-_NESTED_FILE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+# What `pip -r` takes around a requirement.
+_PIP_OPTIONS = re.compile(r"^(-e|--editable)\s|^-.*|\s--hash.*")
 
 
 def provide_requirements(host: Host, environment: dict[str, str], console: Console) -> None:
@@ -67,9 +68,10 @@ def _provide_beside_environment(host: Host, environment: dict[str, str], console
         _add_library(environment, folder)
         prepend_path(environment, "PATH", folder / "bin")
     if host.index == 0:
-        listed = _listed_in(host.layout.code / code.requirements_file, set()) if code.requirements_file else ()
-        wheel_paths = _wheel_paths(host)
-        lines = [line for line in (*code.requirements, *listed) if line not in wheel_paths]
+        # The client writes this file, flattened to one requirement or option a line.
+        text = (host.layout.code / code.requirements_file).read_text("utf-8") if code.requirements_file else ""
+        listed = [_PIP_OPTIONS.sub("", line).strip() for line in text.splitlines()]
+        lines = [line for line in (*code.requirements, *listed) if line and line not in _wheel_paths(host)]
         if missing := list(dict.fromkeys(_unmet(lines, folder))):
             console.warn(
                 f"requirements missing from {sys.executable}: {', '.join(missing)}. The process engine installs "
@@ -110,24 +112,6 @@ def _pip(host: Host, arguments: list[str], environment: dict[str, str]) -> None:
             kind="import",
             detail=done.stdout,
         )
-
-
-def _listed_in(path: Path, seen: set[Path]) -> Iterator[str]:
-    """The requirements of a pip requirements file, without its options."""
-    if path.resolve() in seen:
-        return
-    seen.add(path.resolve())
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise SetupError(f"the requirements file {path.name} did not ship. Add it under `include`.") from error
-    for line in text.replace("\\\n", " ").splitlines():
-        line = re.sub(r"(^|\s)#.*|\s--hash.*|^\s*(-e|--editable)\s", "", line).strip()
-        nested = _NESTED_FILE.match(line)
-        if nested and "://" not in line:
-            yield from _listed_in(path.parent / nested[1], seen)
-        elif line and not line.startswith("-"):
-            yield line
 
 
 def _unmet(lines: list[str], wheel_folder: Path) -> Iterator[str]:

@@ -12,6 +12,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
+from launcher.workflows.prepare import load, prepare
+from tests.support.command import write_project
 from tests.support.hosts import Cluster
 
 TOKEN = "s3cr3t/t0ken"
@@ -104,6 +106,17 @@ def only_the_tests_index(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+def packed(folder, files, requirements):
+    """A Cluster's `files` and `code`, as the client's packer makes them."""
+    spec = write_project(folder, json.dumps({"entrypoint": "train.py", "requirements": requirements}))
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    bundle = prepare(load(spec))
+    generated = {file.name: file.content for file in bundle.own_files if file.content}
+    code = {key: getattr(bundle.code, key) for key in ("requirements", "requirements_file", "wheels")}
+    return files | generated, code
+
+
 def test_a_container_installs_a_list_a_file_and_wheels_from_codeartifact(tmp_path, container, index):
     files = {
         "train.py": "import mine, private1, private2, private3",
@@ -138,10 +151,17 @@ def test_a_shared_machine_gets_wheels_aside_and_is_told_what_it_lacks(tmp_path):
         "mine-1.0-py3-none-any.whl": wheel("mine", ["absent-two", "boto3", "optional; extra == 'all'"]),
     }
     listed = ["PyYAML", "far @ http://127.0.0.1:9/far.whl", "boto3<1"]
-    code = {"requirements": listed, "requirements_file": "requirements.txt", "wheels": [list(files)[3]]}
+    files, code = packed(tmp_path / "project", files, [*listed, "-r requirements.txt"])
     job = Cluster(tmp_path, files, code=code).run()
     assert f"[rank 0] {job[0].layout.root}/packages/mine.py" in job.output
     assert f": {listed[1]}, boto3<1 (found {boto3.__version__}), absent-one==2, absent-two. " in job.output
+
+
+def test_a_shared_machine_is_told_of_editable_requirements_but_not_of_options(tmp_path):
+    wanted = ["-e git+http://127.0.0.1:9/far", "--extra-index-url http://127.0.0.1:9/", "-r http://127.0.0.1:9/r.txt"]
+    files, code = packed(tmp_path / "project", {"train.py": ""}, wanted)
+    job = Cluster(tmp_path, files, code=code).run()
+    assert ": git+http://127.0.0.1:9/far (a path or URL, which cannot be checked). " in job.output
 
 
 def test_a_secret_reaches_the_script_and_nothing_else(tmp_path, secrets_manager):
