@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +54,7 @@ def _file_lines(spec: JobSpec, file: Path, above: tuple[Path, ...]) -> Iterator[
     try:
         data = file.read_bytes()
         # PowerShell writes `pip freeze > requirements.txt` as UTF-16.
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text. Save it as UTF-8"
         raise SpecError([spec.problem("requirements", f"cannot read {file}: {reason}.")]) from None

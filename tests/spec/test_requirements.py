@@ -61,6 +61,20 @@ def test_a_file_that_powershell_wrote_is_read(packed, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+def test_a_file_is_read_in_the_encoding_that_its_mark_names(packed, tmp_path, mark, encoding):
+    (tmp_path / "job/requirements.txt").write_bytes(f"{mark}timm  # modèles\n".encode(encoding))
+    assert packed()[1] == ["timm"]
+
+
+def test_a_file_in_latin_1_is_refused_with_advice(packed, tmp_path):
+    (tmp_path / "job/requirements.txt").write_bytes("timm  # modèles\n".encode("latin-1"))
+    with pytest.raises(SpecError, match="Save it as UTF-8"):
+        packed()
+
+
+@pytest.mark.parametrize(
     ("requirements", "message"),
     [("[torch=2.9]", "Pin a version with =="), ("[torch>=2,<3]", "cannot read '<3'"), ("[../gone]", "does not exist")],
 )
