@@ -22,8 +22,8 @@ _PIP_SETTINGS = {
     "PIP_ROOT_USER_ACTION": "ignore",
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
 }
-# What `pip -r` takes around a requirement.
-_PIP_OPTIONS = re.compile(r"^(-e|--editable)\s|^-.*|\s--hash.*")
+# All that `pip -r` takes on a line beside a requirement.
+_PIP_OPTIONS = re.compile(r"^(-e|--editable)\s|^-.*|\s--hash.*|\\$")
 
 
 def provide_requirements(host: Host, environment: dict[str, str], console: Console) -> None:
@@ -107,11 +107,8 @@ def _pip(host: Host, arguments: list[str], environment: dict[str, str]) -> None:
     if done.returncode:
         lines = done.stdout.strip().splitlines()
         errors = [line for line in lines if line.lower().startswith("error")] or lines[-1:]
-        raise SetupError(
-            f"pip could not install the requirements. {' '.join(errors[-2:])}",
-            kind="import",
-            detail=done.stdout,
-        )
+        message = f"pip could not install the requirements. {' '.join(errors[-2:])}"
+        raise SetupError(message, kind="import", detail=done.stdout)
 
 
 def _unmet(lines: list[str], wheel_folder: Path) -> Iterator[str]:
