@@ -17,18 +17,14 @@ def render_arguments(hyperparameters: Mapping[str, Any], style: str) -> list[str
         return []
     if style == "hydra":
         return [f"{name}={_hydra_value(value)}" for name, value in hyperparameters.items()]
-    return [part for name, value in hyperparameters.items() for part in (_flag(name), _flag_value(value))]
+    return [part for name, value in hyperparameters.items() for part in _flag(name, value)]
 
 
-def _flag(name: str) -> str:
-    return f"--{name}" if len(name) > 1 else f"-{name}"
-
-
-def _flag_value(value: Any) -> str:
+def _flag(name: str, value: Any) -> tuple[str, str]:
     """The form that scripts written for AWS's toolkit expect."""
     if isinstance(value, dict):
-        return ",".join(f"{key}={value[key]}" for key in sorted(value))
-    return "" if value is None else str(value)
+        value = ",".join(f"{key}={value[key]}" for key in sorted(value))
+    return f"--{name}" if len(name) > 1 else f"-{name}", "" if value is None else str(value)
 
 
 def _hydra_value(value: Any) -> str:

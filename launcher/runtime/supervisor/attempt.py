@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import selectors
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -202,12 +201,8 @@ class Attempt:
         all_left = now >= self._deadlines.terminate or all(rank.exit_code is not None for rank in self._ranks)
         if self._host.name not in self.facts.endings and all_left and not any(rank.busy for rank in self._ranks):
             self._check_ranks()
-            self._abandon_unstarted_ranks()
+            self._starter.abandon_unstarted_ranks()
             self.facts.endings[self._host.name] = ending = self._evidence.ending(self._ranks)
             self._links.tell("ended", ending=asdict(ending))
         if now > self._deadlines.kill + _PEER_ANSWER_SECONDS:
             self.facts.lost.update(self._awaited())
-
-    def _abandon_unstarted_ranks(self) -> None:
-        if self._starter.process and any(rank.pid is None for rank in self._ranks):
-            processes.send_signal(self._starter.process.pid, signal.SIGKILL)

@@ -73,6 +73,7 @@ class Stream:
 
     def __init__(self, console: Console, label: str | None) -> None:
         self.recent: deque[str] = deque(maxlen=60)
+        self.fed = False  # since the watchdog last looked
         self._console = console
         self._label = label
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -81,6 +82,7 @@ class Stream:
         self._next_redraw = 0.0
 
     def feed(self, data: bytes) -> None:
+        self.fed = True
         *pieces, self._partial = _LINE_END.split(self._console.mask(self._partial + self._decoder.decode(data)))
         lines = []
         for text, end in zip(pieces[::2], pieces[1::2], strict=True):

@@ -5,31 +5,22 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from launcher.contract import layout as contract
 from launcher.contract.layout import Layout
-from launcher.contract.record import JobRecord, RecordError, Settings
+from launcher.contract.record import JobRecord, RecordError
 from launcher.runtime.supervisor.failures import SetupError
 
 _TORCH_PORT = 7777
 
 
-@dataclass(frozen=True)
 class Host:
-    layout: Layout
-    record: JobRecord
-    resources: dict[str, Any]
-    channels: dict[str, Any]  # only those that scripts see
-    hyperparameters: dict[str, Any]  # decoded, the platform's own included
-
-    @classmethod
-    def read(cls, layout: Layout) -> Host:
+    def __init__(self, layout: Layout) -> None:
         try:
-            record = JobRecord.from_json(layout.record.read_bytes())
-            resources, channels, encoded = (
+            self.record = JobRecord.from_json(layout.record.read_bytes())
+            self.resources, channels, encoded = (
                 json.loads(path.read_bytes())
                 for path in (layout.resource_config, layout.input_config, layout.hyperparameters)
             )
@@ -37,58 +28,25 @@ class Host:
             raise SetupError(str(error)) from error
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot read the job's configuration under {layout.input}: {error}") from error
-        visible = {name: config for name, config in channels.items() if name not in contract.HIDDEN_CHANNELS}
-        return cls(layout, record, resources, visible, {name: _decode(text) for name, text in encoded.items()})
+        self.layout = layout
+        self.settings = self.record.settings
+        self.channels = {name: config for name, config in channels.items() if name not in contract.HIDDEN_CHANNELS}
+        self.hyperparameters = {name: _decode(text) for name, text in encoded.items()}  # the platform's own too
+        self.distributed = self.settings.distribution != "none"
+        self.instance_type: str = self.resources.get("current_instance_type", "local")
 
-    @property
-    def settings(self) -> Settings:
-        return self.record.settings
-
-    @property
-    def name(self) -> str:
-        return self.resources["current_host"]
-
-    @cached_property
-    def names(self) -> list[str]:
-        """All hosts, in rank order. Like AWS's toolkit, ranks follow the instance group's list, which is not sorted."""
+        self.name: str = self.resources["current_host"]
+        # All hosts, in rank order. Like AWS's toolkit, ranks follow the instance group's list, which is not sorted.
         grouped = [name for group in self.resources.get("instance_groups", []) for name in group["hosts"]]
-        return grouped if grouped and self.distributed else self.resources["hosts"]
+        self.names: list[str] = grouped if grouped and self.distributed else self.resources["hosts"]
+        self.index = self.names.index(self.name)
+        self.processes = (self.settings.processes_per_host or self.gpus or 1) if self.distributed else 1
+        self.world_size = len(self.names) * self.processes
 
-    @property
-    def index(self) -> int:
-        return self.names.index(self.name)
-
-    @property
-    def distributed(self) -> bool:
-        return self.settings.distribution != "none"
-
-    @property
-    def processes(self) -> int:
-        return (self.settings.processes_per_host or self.gpus or 1) if self.distributed else 1
-
-    @property
-    def world_size(self) -> int:
-        return len(self.names) * self.processes
-
-    @property
-    def interface(self) -> str:
-        return self.resources.get("network_interface_name", "eth0")
-
-    @property
-    def instance_type(self) -> str:
-        return self.resources.get("current_instance_type", "local")
-
-    @property
-    def shares_machine(self) -> bool:
-        return contract.SHARED_MACHINE_PORT_VARIABLE in os.environ
-
-    @property
-    def master_address(self) -> str:
-        return "127.0.0.1" if self.shares_machine or len(self.names) == 1 else self.names[0]
-
-    @property
-    def master_port(self) -> int:
-        return int(os.environ.get(contract.SHARED_MACHINE_PORT_VARIABLE, _TORCH_PORT))
+        self.interface: str = self.resources.get("network_interface_name", "eth0")
+        self.shares_machine = contract.SHARED_MACHINE_PORT_VARIABLE in os.environ
+        self.master_address = "127.0.0.1" if self.shares_machine or len(self.names) == 1 else self.names[0]
+        self.master_port = int(os.environ.get(contract.SHARED_MACHINE_PORT_VARIABLE, _TORCH_PORT))
 
     @property
     def grace_seconds(self) -> float:

@@ -41,16 +41,14 @@ class _StopSignals:
 
     def _receive(self, *_: object) -> None:
         self.received_at = self.received_at or time.monotonic()
-        self._interrupt()
-
-    def _interrupt(self) -> None:
-        if self.received_at and self._interrupting:
+        if self._interrupting:
             self._interrupting = False
             raise _Interrupted
 
     def __enter__(self) -> None:
         self._interrupting = True
-        self._interrupt()
+        if self.received_at:
+            self._receive()
 
     def __exit__(self, *_: object) -> None:
         self._interrupting = False
@@ -60,7 +58,7 @@ def supervise() -> int:
     stop, console, layout = _StopSignals(), Console(), Layout.current()
     name = socket.gethostname()
     try:
-        host = Host.read(layout)
+        host = Host(layout)
         name = host.name
         return _supervise(host, stop, console)
     except SetupError as error:

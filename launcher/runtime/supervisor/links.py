@@ -50,17 +50,12 @@ class _Backoff:
         return min(0.01 + waited / 10, 1.0)
 
 
-def wait_for_names(
-    names: list[str],
-    console: Console,
-    seconds: float = JOIN_SECONDS,
-    resolve: Callable[[str], object] = socket.gethostbyname,
-) -> None:
+def wait_for_names(names: list[str], console: Console, seconds: float = JOIN_SECONDS) -> None:
     """SageMaker may start a container before its peers are in the DNS."""
 
     def resolves(name: str) -> bool:
         try:
-            resolve(name)
+            socket.gethostbyname(name)
         except OSError:
             return False
         return True

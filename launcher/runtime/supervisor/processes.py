@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,9 +52,8 @@ def from_ps() -> Iterator[Process]:
             yield Process(int(pid), int(parent), int(group), os.path.basename(name), cpu_seconds, state[0] == "R")
 
 
-def family(table: list[Process], groups: Iterable[int]) -> list[Process]:
+def family(table: list[Process], groups: list[int]) -> list[Process]:
     """The members of some process groups, and all their descendants."""
-    groups = set(groups)
     members = [process for process in table if process.group in groups]
     for member in members:
         members += [process for process in table if process.parent == member.pid and process.group not in groups]
@@ -75,8 +74,7 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def kill_groups(groups: Iterable[int]) -> None:
-    groups = list(groups)
+def kill_groups(groups: list[int]) -> None:
     strays = [process.pid for process in family(living_processes(), groups)]
     for pid in (*(-group for group in groups), *strays):
         send_signal(pid, signal.SIGKILL)
@@ -107,7 +105,7 @@ class Guardian:
             for descriptor in (self._writer, 1, 2):
                 os.close(descriptor)
             with open(reader) as pipe:
-                kill_groups(map(int, pipe.read().split()))
+                kill_groups([int(group) for group in pipe.read().split()])
             # Again for what was forked meanwhile, but not for ever: a process stuck in a driver does not die.
             killed: set[int] = set()
             while marked := set(_marked(os.fsencode(mark))) - killed:
@@ -123,18 +121,14 @@ class Guardian:
             os.write(self._writer, b"%d\n" % group)
 
     def clear_up(self) -> None:
-        """Blocks until it is done. Safe to repeat."""
-        if self._writer >= 0:
-            os.close(self._writer)
-            self._writer = -1
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
+        """Blocks until it is done."""
+        os.close(self._writer)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
 
 
-def _marked(mark: bytes) -> list[int]:
-    found = []
+def _marked(mark: bytes) -> Iterator[int]:
     for process in from_proc() if _HAS_PROC else ():
         with contextlib.suppress(OSError):
             if mark in (_PROC / str(process.pid) / "environ").read_bytes().split(b"\0"):
-                found.append(process.pid)
-    return found
+                yield process.pid

@@ -31,15 +31,12 @@ class _Pipe:
         # Open for writing too, so that it never reads as ended between one writer and the next.
         self._descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._consume = consume
-        self.bytes_read = 0
         selector.register(self._descriptor, selectors.EVENT_READ, self.drain)
 
     def drain(self) -> None:
         """One read is enough, as it asks for more than a pipe can hold."""
         with contextlib.suppress(BlockingIOError):
-            data = os.read(self._descriptor, 1 << 20)
-            self.bytes_read += len(data)
-            self._consume(data)
+            self._consume(os.read(self._descriptor, 1 << 20))
 
 
 class Rank:
@@ -77,10 +74,6 @@ class Rank:
         if self._signalled and not self.running:
             self._signalled &= {process.pid for process in processes.living_processes()}
         return self.running or bool(self._signalled)
-
-    @property
-    def bytes_printed(self) -> int:
-        return sum(pipe.bytes_read for pipe in self._output)
 
     def terminate(self) -> None:
         """Sends SIGTERM once, and not to the whole group: that would kill loader workers before the save."""
@@ -189,6 +182,10 @@ class Starter:
             advice = "No variable may hold a NUL, and all hyperparameters together must stay under 120 KB."
             raise SetupError(f"cannot start {entrypoint}: {error}. {advice}") from error
         return self.process.pid
+
+    def abandon_unstarted_ranks(self) -> None:
+        if self.process and any(rank.pid is None for rank in self.ranks):
+            processes.send_signal(self.process.pid, signal.SIGKILL)
 
     def last_words(self) -> list[str]:
         self._pipe.drain()

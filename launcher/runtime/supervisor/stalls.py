@@ -42,7 +42,6 @@ class WorkMeter:
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._printed = 0
         self._counters: dict[int, tuple[float, int, int]] = {}
         self._window_start = time.monotonic()
         self._work = [0.0, 0.0, 0.0]
@@ -70,9 +69,10 @@ class WorkMeter:
         window = max(elapsed, _SHORTEST_WINDOW_SECONDS)
         rates = (_CPU_SHARE, _READ_BYTES_PER_SECOND, _WRITTEN_BYTES_PER_SECOND)
         worked = any(total >= rate * window for total, rate in zip(self._work, rates, strict=True))
-        worked |= rank.received or rank.bytes_printed > self._printed
+        worked |= rank.received or rank.stdout.fed or rank.stderr.fed
         rank.moved.clear()
-        self._printed, rank.received = rank.bytes_printed, "receiving" in map(rank.pythons.get, self._counters)
+        rank.stdout.fed = rank.stderr.fed = False
+        rank.received = "receiving" in map(rank.pythons.get, self._counters)
         if worked or elapsed >= _SHORTEST_WINDOW_SECONDS:
             self._window_start, self._work = now, [0.0, 0.0, 0.0]
         return worked
@@ -104,27 +104,24 @@ class Watchdog:
 
     def check(self) -> Failure | None:
         now = time.monotonic()
-        if self._answers_due is None:
-            if now >= self._next_look and any(rank.pid for rank in self._ranks):
-                self._next_look = now + self._look_seconds
-                self._look()
-                # Until then a peer is still installing, which has limits of its own.
-                all_started = len(self._started) == len(self._host.names)
-                if all_started and now - self._last_progress >= self._seconds:
-                    self._share_positions()
-            if self._positions and self._answers_due is None:
-                self._share_positions()
+        if self._answers_due is None and (self._looks_stalled(now) or self._positions):
+            self._share_positions()
         if self._answers_due and (len(self._positions) == len(self._host.names) or now > self._answers_due):
             return blame(self._positions, self._host.names, self._seconds)
         return None
 
-    def _look(self) -> None:
+    def _looks_stalled(self, now: float) -> bool:
+        if now < self._next_look or not any(rank.pid for rank in self._ranks):
+            return False
+        self._next_look = now + self._look_seconds
         table = processes.living_processes()
         advanced = [meter.advanced(table) for rank, meter in self._meters.items() if rank.running]
         if any(advanced) or self._host.name not in self._started:
             self._note_progress(self._host.name)
             if advanced:
                 self._tell("progress")
+        # Until all have started a peer is still installing, which has limits of its own.
+        return len(self._started) == len(self._host.names) and now - self._last_progress >= self._seconds
 
     def _note_progress(self, host: str) -> None:
         self._started.add(host)

@@ -26,30 +26,32 @@ def clock(monkeypatch):
     return links.time
 
 
-def resolver(clock, late, seconds):
+def delay_name(monkeypatch, clock, late, seconds):
     def resolve(name):
         if name == late and clock.now < seconds:
             raise socket.gaierror("not yet")
 
-    return resolve
+    monkeypatch.setattr(socket, "gethostbyname", resolve)
 
 
-def test_a_late_name_is_awaited_aloud(clock, capsys):
-    links.wait_for_names(["algo-1", "algo-2"], Console(), resolve=resolver(clock, "algo-2", 5))
+def test_a_late_name_is_awaited_aloud(clock, capsys, monkeypatch):
+    delay_name(monkeypatch, clock, "algo-2", 5)
+    links.wait_for_names(["algo-1", "algo-2"], Console())
     assert 5 <= clock.now < 7
     assert capsys.readouterr().out == "[launch] waiting for the address of algo-2\n"
 
 
-def test_a_name_that_never_resolves_fails_at_the_deadline(clock):
+def test_a_name_that_never_resolves_fails_at_the_deadline(clock, monkeypatch):
+    delay_name(monkeypatch, clock, "algo-2", float("inf"))
     with pytest.raises(SetupError, match=r"900 s of waiting for the address of algo-2\.") as raised:
-        links.wait_for_names(["algo-1", "algo-2"], Console(), resolve=resolver(clock, "algo-2", float("inf")))
+        links.wait_for_names(["algo-1", "algo-2"], Console())
     assert raised.value.kind == "network"
 
 
 @pytest.mark.parametrize(("present", "absent"), [(0, "algo-2"), (1, "algo-1")])
 def test_a_peer_that_never_starts_is_named(tmp_path, monkeypatch, present, absent):
     monkeypatch.setenv(SHARED_MACHINE_PORT_VARIABLE, str(free_port()))
-    host = Host.read(Cluster(tmp_path, {"train.py": ""}, hosts=2)[present].layout)
+    host = Host(Cluster(tmp_path, {"train.py": ""}, hosts=2)[present].layout)
     with pytest.raises(SetupError, match=f"waiting for {absent} to start"):
         links.HostLinks(host).join(Console(), seconds=0.2)
 
