@@ -1,1 +1,1 @@
-"""The job, its loop and its checkpoints: all that runs in a rank, with torch."""
+"""The job and its loop: what a training script drives, with torch."""

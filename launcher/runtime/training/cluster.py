@@ -21,7 +21,7 @@ _LAUNCHERS = (
 
 
 @dataclass(frozen=True)
-class Seat:
+class DistributedEnv:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -30,7 +30,7 @@ class Seat:
     smddp: bool = False
 
 
-def find_seat(env: Mapping[str, str]) -> Seat:
+def find_distributed_env(env: Mapping[str, str]) -> DistributedEnv:
     hosts = json.loads(env.get("SM_HOSTS", "[]"))
     names = next((names for names in _LAUNCHERS if names[0] in env and names[1] in env), None)
     if names:
@@ -39,7 +39,7 @@ def find_seat(env: Mapping[str, str]) -> Seat:
         # No launcher: SageMaker started one plain process on each host.
         rank, world_size, local_rank, local_size = hosts.index(env["SM_CURRENT_HOST"]), len(hosts), 0, 1
     else:
-        return Seat()
+        return DistributedEnv()
     shared_port = env.get(SHARED_MACHINE_PORT_VARIABLE)
     if "MASTER_ADDR" in env:
         address = env["MASTER_ADDR"]
@@ -54,7 +54,7 @@ def find_seat(env: Mapping[str, str]) -> Seat:
     # Slurm jobs may share a node, so each takes a port of its own.
     port = env.get("MASTER_PORT") or shared_port or _DEFAULT_PORT + int(env.get("SLURM_JOB_ID", 0)) % 2000
     smddp = json.loads(env.get("SM_FRAMEWORK_PARAMS", "{}")).get("sagemaker_distributed_dataparallel_enabled")
-    return Seat(rank, world_size, local_rank, address, int(port), bool(smddp))
+    return DistributedEnv(rank, world_size, local_rank, address, int(port), bool(smddp))
 
 
 def _first_node(nodes: str) -> str:

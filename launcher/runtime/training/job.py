@@ -21,17 +21,17 @@ from launcher.contract.record import JobRecord
 from launcher.contract.scaling import resolve_scaling
 from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
 from launcher.runtime.training import channels, models, weights
-from launcher.runtime.training.batches import Collate, Request, loading, size_of
 from launcher.runtime.training.best import Best
-from launcher.runtime.training.feed import Feed, Share, plan_order
-from launcher.runtime.training.loop import Course, Loop
+from launcher.runtime.training.data.batches import BatchRequest, Collate, loading, size_of
+from launcher.runtime.training.data.feed import Feed, Share, plan_order
+from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import Precision, dtype_named
 from launcher.runtime.training.report import Report
 from launcher.runtime.training.restore import History
-from launcher.runtime.training.state import State
+from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step
-from launcher.runtime.training.vote import Wish
+from launcher.runtime.training.vote import Action
 
 _T = TypeVar("_T")
 
@@ -139,11 +139,11 @@ class Job:
         per_host: bool | None = None,
     ) -> Iterator[Step]:
         """Restores `state` from the newest whole checkpoint, then yields the optimizer steps that are left."""
-        course = Course(epochs, steps, pause_after)
+        length = RunLength(epochs, steps, pause_after)
         share = Share.of(self._peers, self._peers.gather(size_of(dataset)), per_host=self._per_host(per_host))
         order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
         feed = Feed(self.seed, share, order, group_by)
-        kept = State(state or {}, self._precision.scaler, self._say)
+        kept = TrainingState(state or {}, self._precision.scaler, self._say)
         if kept and self._history and self._has_kept_state:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
@@ -163,7 +163,7 @@ class Job:
             history=self._history if kept else None,
             state=kept,
             feed=feed,
-            course=course,
+            length=length,
             grouped=group_by is not None,
         )
         running = self._loop.run(dataset, collate, workers)
@@ -173,7 +173,7 @@ class Job:
     def stop(self) -> None:
         """Ends the loop for good, on all ranks at one step, and goes on to the code after it. Any rank may call."""
         if self._loop:
-            self._loop.wishes |= Wish.STOP
+            self._loop.requested |= Action.STOP
 
     def evaluating(self, model: nn.Module) -> AbstractContextManager[Any]:
         """Gives the unwrapped model in eval mode, without gradients, and with rank 0's buffers."""
@@ -202,7 +202,7 @@ class Job:
         indices, seed = range(len(dataset)), (self.seed, "evaluation", share.part)
         # Whole batches are dealt, so that what a batch holds, and its padding, is the same at any world size.
         requests = (
-            Request(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
+            BatchRequest(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
             for start in indices[::batch_size][share.rank :: share.size]
         )
         with loading(dataset, requests, collate, workers, self.device) as batches:
@@ -239,7 +239,7 @@ class Job:
     def _per_host(self, per_host: bool | None) -> bool:
         return any(channels.sharded(os.environ)) if per_host is None else per_host
 
-    def _describe(self, share: Share, state: State) -> None:
+    def _describe(self, share: Share, state: TrainingState) -> None:
         scaling, processes = self.scaling, f"{self.world_size} process{'es' if self.world_size > 1 else ''}"
         self._say(
             f"Training on {processes} ({self.device.type}): global batch {scaling.global_batch}, "

@@ -15,24 +15,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.events import LoopEvent
 from launcher.contract.layout import STOPPED_EXIT_CODE
-from launcher.runtime.training.batches import Collate, loading
+from launcher.runtime.training.data.batches import Collate, loading
+from launcher.runtime.training.data.feed import Feed
+from launcher.runtime.training.data.order import Cursor, PlannedStep
 from launcher.runtime.training.drill import Drill
-from launcher.runtime.training.feed import Feed
 from launcher.runtime.training.finite import LossGuard
-from launcher.runtime.training.order import Cursor, PlannedStep
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.progress import Progress
 from launcher.runtime.training.report import Report, tell_supervisor
 from launcher.runtime.training.restore import History, Restored
 from launcher.runtime.training.saver import Saver
 from launcher.runtime.training.seeds import reseed
-from launcher.runtime.training.state import State
+from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step, Workbench
-from launcher.runtime.training.vote import Vote, Wish
+from launcher.runtime.training.throughput import ThroughputMeter
+from launcher.runtime.training.vote import Action, Vote
 
 
 @dataclass(frozen=True)
-class Course:
+class RunLength:
     """The run's length. Either `epochs` or `steps` is given."""
 
     epochs: int | None
@@ -56,13 +56,13 @@ class Loop:
     replicas: Sequence[DistributedDataParallel]
     scaler: torch.amp.GradScaler | None
     history: History | None  # None: no checkpoints
-    state: State
+    state: TrainingState
     feed: Feed
-    course: Course
+    length: RunLength
     grouped: bool
 
     step: int = field(default=0, init=False)  # steps finished, counting the one in progress
-    wishes: Wish = field(default=Wish.NONE, init=False)
+    requested: Action = field(default=Action.NONE, init=False)
     evaluated: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -80,25 +80,25 @@ class Loop:
         if self.history:
             self._resume(self.history)
         start, order = self._cursor, self.feed.order
-        total, end = self._length()
+        total, end = self._bounds()
         self.step = start.step
         self._report.event(LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0))
-        progress = Progress(self._report, start.step, total)
+        meter = ThroughputMeter(self._report, start.step, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
-            bench = Workbench(self.seed, self.peers, self.feed, progress.timing(batches), self.replicas, self.scaler)
+            bench = Workbench(self.seed, self.peers, self.feed, meter.timing(batches), self.replicas, self.scaler)
             try:
                 for planned in islice(order.steps(start), end - start.step):
                     self._set_learning_rates(planned.start)
                     step, self.step = Step(planned, bench), planned.end.step
                     yield step
-                    if self._conclude(step, planned, progress, last=self.step == end) & (Wish.STOP | Wish.LEAVE):
+                    if self._conclude(step, planned, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
                         break
             finally:
                 # After a break or an error, maybe on this rank alone, the save in progress is good: let it finish.
                 if self._saver:
                     self._saver.wait()
-            progress.tell()
+            meter.tell()
             unfinished = self.step < total and not self._stopped
             if self._saver:
                 self._saver.flush()
@@ -118,24 +118,24 @@ class Loop:
     def _global_batch(self) -> int:
         return self.feed.order.global_batch * len(self.feed.share.sizes)
 
-    def _length(self) -> tuple[int, int]:
+    def _bounds(self) -> tuple[int, int]:
         """The steps of the whole run, and the step at which this job leaves the loop."""
-        done, course = self._cursor.step, self.course
+        done, length = self._cursor.step, self.length
         total = (
-            course.steps
-            if course.steps is not None
-            else done + self.feed.order.steps_left(self._cursor, course.epochs or 0)
+            length.steps
+            if length.steps is not None
+            else done + self.feed.order.steps_left(self._cursor, length.epochs or 0)
         )
-        end = total if course.pause_after is None else min(total, self._job_start + course.pause_after)
+        end = total if length.pause_after is None else min(total, self._job_start + length.pause_after)
         return total, done if self._stopped else max(done, end)
 
     def _set_learning_rates(self, cursor: Cursor) -> None:
         # A curve that is laid out in epochs has to follow the samples when a resume changes the batch.
-        position = cursor.step if self.course.epochs is None else self.feed.order.position(cursor)
+        position = cursor.step if self.length.epochs is None else self.feed.order.position(cursor)
         for schedule in self.state.schedules:
             schedule.apply(position)
 
-    def _conclude(self, step: Step, planned: PlannedStep, progress: Progress, *, last: bool) -> Wish:
+    def _conclude(self, step: Step, planned: PlannedStep, meter: ThroughputMeter, *, last: bool) -> Action:
         saver, self._cursor = self._saver, planned.end
         loss, milestone = step._finish()
         if loss is not None:
@@ -146,28 +146,28 @@ class Loop:
                 f"Warning: step {step.index} did not call step.backward(loss). loss.backward() does not weight the "
                 "micro-batches, so its gradient depends on the number of ranks."
             )
-        progress.count(planned.samples * len(self.feed.share.sizes))
-        if progress.due:
+        meter.count(planned.samples * len(self.feed.share.sizes))
+        if meter.due:
             self._guard.check()
-            progress.tell()
+            meter.tell()
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
         decision = self._agree(milestone=milestone, landmark=last or planned.ends_epoch or self.evaluated)
-        self._stopped = Wish.STOP in decision
+        self._stopped = Action.STOP in decision
         if saver and (decision or last):
-            saver.save(self.step, self._facts(), milestone=Wish.MILESTONE in decision)
+            saver.save(self.step, self._facts(), milestone=Action.MILESTONE in decision)
         return decision
 
-    def _agree(self, *, milestone: bool, landmark: bool) -> Wish:
-        saver, mine = self._saver, self.wishes
-        self.wishes, self.evaluated = Wish.NONE, False
+    def _agree(self, *, milestone: bool, landmark: bool) -> Action:
+        saver, mine = self._saver, self.requested
+        self.requested, self.evaluated = Action.NONE, False
         if saver:
             saver.check()
             if saver.falls_on(self.step) or saver.overdue:
-                mine |= Wish.SAVE
+                mine |= Action.SAVE
         if milestone:
-            mine |= Wish.MILESTONE
+            mine |= Action.MILESTONE
         if self._signalled:
-            mine |= Wish.LEAVE
+            mine |= Action.LEAVE
         # No save can follow unless every rank passes this check first, as one that fails casts no vote.
         if mine or landmark or self._vote.outstanding():
             self._guard.check()

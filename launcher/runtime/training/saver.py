@@ -22,13 +22,13 @@ from launcher.runtime.training.keeper import Keeper
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.report import Report, tell_supervisor
 from launcher.runtime.training.restore import History
-from launcher.runtime.training.state import State
+from launcher.runtime.training.state import TrainingState
 
 
 class Saver:
     """Every rank has one and makes the same calls. Unless the model is sharded, only rank 0's writes."""
 
-    def __init__(self, history: History, state: State, drill: Drill) -> None:
+    def __init__(self, history: History, state: TrainingState, drill: Drill) -> None:
         self._place, self._peers, self._state, self._drill = history.place, history.peers, state, drill
         self._attempt = self._peers.from_first(secrets.token_hex(4))
         self._writes = bool(state.mesh) or self._peers.rank == 0

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from launcher.contract.layout import Layout
 from launcher.contract.record import JobRecord
 from launcher.runtime.training.batch_settings import merge_scaling
-from launcher.runtime.training.cluster import Seat, find_seat
+from launcher.runtime.training.cluster import DistributedEnv, find_distributed_env
 from launcher.runtime.training.job import Job
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import Precision
@@ -47,46 +47,46 @@ def init(
     tell_supervisor("runtime")
     layout = Layout.current()
     record = JobRecord.from_json(layout.record.read_bytes()) if layout.record.exists() else None
-    seat = find_seat(os.environ)
-    device = _take_device(seat)
+    cluster = find_distributed_env(os.environ)
+    device = _take_device(cluster)
     chosen_precision = Precision(precision, device)
-    _join(seat, device)
+    _join(cluster, device)
     # Local hosts share one name, so the launcher's own idea of the host counts too.
     peers = Peers.meet(" ".join([socket.gethostname(), *map(str, map(os.getenv, ("SM_CURRENT_HOST", "GROUP_RANK")))]))
     spec_scaling = record.settings.scaling if record else {}
     settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, Report(peers.rank).say)
-    job = Job(int(seed), device, seat.local_rank, peers, chosen_precision, settings, record)
+    job = Job(int(seed), device, cluster.local_rank, peers, chosen_precision, settings, record)
     reseed(job.seed, "start")
     _started = job, arguments
     return job
 
 
-def _take_device(seat: Seat) -> torch.device:
+def _take_device(cluster: DistributedEnv) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    if count > 1 and seat.local_rank >= count:
-        raise RuntimeError(f"local rank {seat.local_rank} has no GPU: this host has {count}. Start fewer processes.")
+    if count > 1 and cluster.local_rank >= count:
+        raise RuntimeError(f"local rank {cluster.local_rank} has no GPU: this host has {count}. Start fewer processes.")
     # A launcher may show each process its own GPU alone.
-    device = torch.device("cuda", seat.local_rank if count > 1 else 0)
+    device = torch.device("cuda", cluster.local_rank if count > 1 else 0)
     torch.cuda.set_device(device)
     return device
 
 
-def _join(seat: Seat, device: torch.device) -> None:
-    if dist.is_initialized() or seat.world_size == 1:
+def _join(cluster: DistributedEnv, device: torch.device) -> None:
+    if dist.is_initialized() or cluster.world_size == 1:
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if seat.smddp:
+    if cluster.smddp:
         import_module("smdistributed.dataparallel.torch.torch_smddp")
         backend = "smddp"
     # Libraries in the script look for torchrun's names.
     os.environ.update(
-        MASTER_ADDR=seat.address,
-        MASTER_PORT=str(seat.port),
-        RANK=str(seat.rank),
-        WORLD_SIZE=str(seat.world_size),
-        LOCAL_RANK=str(seat.local_rank),
+        MASTER_ADDR=cluster.address,
+        MASTER_PORT=str(cluster.port),
+        RANK=str(cluster.rank),
+        WORLD_SIZE=str(cluster.world_size),
+        LOCAL_RANK=str(cluster.local_rank),
     )
     dist.init_process_group(backend)
     atexit.register(_leave)

@@ -22,7 +22,7 @@ _SCALER = "@scaler"
 _SETUP = "@setup"
 
 
-class State:
+class TrainingState:
     def __init__(self, holders: Mapping[str, Any], scaler: Any, say: Callable[[str], None]) -> None:
         for name, holder in holders.items():
             if not isinstance(name, str) or name.startswith("@"):

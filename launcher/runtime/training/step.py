@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.runtime.training.feed import Feed
-from launcher.runtime.training.order import PlannedStep
+from launcher.runtime.training.data.feed import Feed
+from launcher.runtime.training.data.order import PlannedStep
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import reseed
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from launcher.runtime.training.peers import Peers
 
 
-class Wish(Flag):
+class Action(Flag):
     NONE = 0
     SAVE = auto()
     MILESTONE = auto()
@@ -22,23 +22,23 @@ class Wish(Flag):
 
 
 class Vote:
-    """After each step every rank casts its wishes, and normally reads the result a step later, when it is long in.
+    """After each step every rank asks for actions, and normally reads the result a step later, when it is long in.
 
-    A rank with a wish waits for the result. If all ranks have that wish, all are waiting and it is granted at once.
+    A rank that asks for one waits for the result. If all ranks ask for it, all are waiting and it is granted at once.
     """
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers.another_line()
         self._ballots = torch.zeros(peers.size, dtype=torch.int32, device="cpu")
         self._counting: Any = None
-        self._carried = Wish.NONE
+        self._carried = Action.NONE
 
-    def outstanding(self) -> Wish:
-        """What some rank wished earlier and was not yet granted. The same on every rank."""
+    def outstanding(self) -> Action:
+        """What some rank asked for earlier and was not yet granted. The same on every rank."""
         self._carried |= self._result()[0]
         return self._carried
 
-    def decide(self, mine: Wish, *, landmark: bool) -> Wish:
+    def decide(self, mine: Action, *, landmark: bool) -> Action:
         """What all ranks do now. At a `landmark`, which must be the same on each, all wait and nothing is put off."""
         earlier = self.outstanding()
         ballot = torch.tensor([mine.value], dtype=torch.int32, device="cpu")
@@ -49,21 +49,21 @@ class Vote:
             self._ballots = ballot
         all_wait = landmark or bool(earlier)
         if not (all_wait or mine):
-            return Wish.NONE
-        wished, unanimous = self._result()
+            return Action.NONE
+        asked, unanimous = self._result()
         # A stop on some ranks takes one more step, also when a timer or a signal happens to have everyone waiting.
         # Otherwise an interruption would change where the run ends.
-        put_off = Wish.STOP in wished and Wish.STOP not in unanimous | earlier and not landmark
+        put_off = Action.STOP in asked and Action.STOP not in unanimous | earlier and not landmark
         if put_off or not (all_wait or unanimous):
-            return Wish.NONE
-        self._carried = Wish.NONE
+            return Action.NONE
+        self._carried = Action.NONE
         self._ballots.zero_()
-        return earlier | wished
+        return earlier | asked
 
-    def _result(self) -> tuple[Wish, Wish]:
-        """What any rank wished in the last vote, and what all did."""
+    def _result(self) -> tuple[Action, Action]:
+        """What any rank asked for in the last vote, and what all did."""
         if self._counting:
             self._counting.wait()
             self._counting = None
         ballots = self._ballots.tolist()
-        return Wish(reduce(or_, ballots)), Wish(reduce(and_, ballots))
+        return Action(reduce(or_, ballots)), Action(reduce(and_, ballots))

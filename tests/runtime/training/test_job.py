@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from launcher import runtime
-from launcher.runtime.training.batches import Request, loading
+from launcher.runtime.training.data.batches import BatchRequest, loading
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.weights import load_weights
 from tests.support.ranks import run_source
@@ -290,7 +290,7 @@ def test_unusable_weights_are_named(tmp_path, name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_batches_copied_on_a_side_stream_arrive_whole_behind_a_busy_gpu():
     device, rows = torch.device("cuda", 0), torch.arange(64.0)[:, None].repeat(1, 2**18)
-    requests = [Request([index], (0,), (0,)) for index in range(len(rows))]
+    requests = [BatchRequest([index], (0,), (0,)) for index in range(len(rows))]
     means = []
     with loading(rows, requests, None, 2, device) as batches:
         for batch in batches:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.contract.scaling import resolve_scaling
-from launcher.runtime.training.feed import Feed, Share, plan_order
-from launcher.runtime.training.order import Cursor, Order, number_keys, shuffled
+from launcher.runtime.training.data.feed import Feed, Share, plan_order
+from launcher.runtime.training.data.order import Cursor, SampleOrder, number_keys, shuffled
 
 
 @st.composite
@@ -15,7 +15,7 @@ def orders(draw):
     global_batch = draw(st.integers(1, 12))
     drop_last = draw(st.booleans())
     length = draw(st.integers(global_batch if drop_last else 1, 60))
-    return Order(length, global_batch, draw(st.integers(1, global_batch)), drop_last)
+    return SampleOrder(length, global_batch, draw(st.integers(1, global_batch)), drop_last)
 
 
 @given(orders())
@@ -36,7 +36,7 @@ def test_the_cursor_alone_decides_what_follows(order, done):
 @given(orders(), st.integers(1, 12), st.integers(0, 30))
 def test_after_a_change_of_batch_the_steps_left_end_with_the_last_epoch(order, batch, done):
     cursor = next(islice(order.steps(Cursor()), done, None)).start
-    changed = Order(order.length, min(batch, order.length), 1, order.drop_last)
+    changed = SampleOrder(order.length, min(batch, order.length), 1, order.drop_last)
     *_, last = islice(changed.steps(cursor), changed.steps_left(cursor, cursor.epoch + 2))
     assert (last.end.epoch, last.end.offset) == (cursor.epoch + 2, 0)
 
@@ -76,6 +76,6 @@ def test_grouped_steps_are_pure_and_the_same_on_any_world_size(settings):
 
 
 def test_the_order_of_a_seed_never_changes_between_releases():
-    order = Order(10, 10, 10)
+    order = SampleOrder(10, 10, 10)
     [request] = Feed(1, Share(0, 1, 0, [10]), order, None).requests(islice(order.steps(Cursor()), 1))
     assert request.indices == [8, 3, 5, 4, 7, 6, 2, 9, 0, 1]

@@ -9,7 +9,7 @@ import pytest
 
 from launcher.contract.scaling import ScalingError
 from launcher.runtime.training.batch_settings import merge_scaling
-from launcher.runtime.training.cluster import Seat, find_seat
+from launcher.runtime.training.cluster import DistributedEnv, find_distributed_env
 from tests.support.ranks import free_port, run_source
 
 SAGEMAKER = {"SM_HOSTS": '["algo-1", "algo-2"]', "SM_CURRENT_HOST": "algo-2"}
@@ -25,26 +25,26 @@ TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "MASTER_ADDR": "f
 
 
 @pytest.mark.parametrize(
-    ("env", "seat"),
+    ("env", "expected"),
     [
-        ({}, Seat()),
-        (TORCHRUN | SLURM, Seat(2, 4, 0, "first", 7777)),
-        (SAGEMAKER, Seat(1, 2, 0, "algo-1")),
-        (SAGEMAKER | {"LAUNCH_SHARED_MACHINE_PORT": "4000"}, Seat(1, 2, 0, "127.0.0.1", 4000)),
-        (SAGEMAKER | OPEN_MPI | SMDDP, Seat(3, 4, 1, "algo-1", smddp=True)),
-        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}, Seat(1, 2, 1)),
-        (SLURM | {"SLURM_STEP_NODELIST": "gpu[03-05,9],login"}, Seat(5, 8, 1, "gpu03", 29507)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, Seat()),
+        ({}, DistributedEnv()),
+        (TORCHRUN | SLURM, DistributedEnv(2, 4, 0, "first", 7777)),
+        (SAGEMAKER, DistributedEnv(1, 2, 0, "algo-1")),
+        (SAGEMAKER | {"LAUNCH_SHARED_MACHINE_PORT": "4000"}, DistributedEnv(1, 2, 0, "127.0.0.1", 4000)),
+        (SAGEMAKER | OPEN_MPI | SMDDP, DistributedEnv(3, 4, 1, "algo-1", smddp=True)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}, DistributedEnv(1, 2, 1)),
+        (SLURM | {"SLURM_STEP_NODELIST": "gpu[03-05,9],login"}, DistributedEnv(5, 8, 1, "gpu03", 29507)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, DistributedEnv()),
     ],
     ids=["python", "torchrun", "a-process-a-host", "local-hosts", "smddp", "mpich", "srun", "sbatch-without-srun"],
 )
-def test_the_seat_under(env, seat):
-    assert find_seat(env) == seat
+def test_the_rank_and_address_under(env, expected):
+    assert find_distributed_env(env) == expected
 
 
 def test_mpi_on_several_hosts_asks_for_the_first_hosts_name():
     with pytest.raises(RuntimeError, match="Set MASTER_ADDR"):
-        find_seat(OPEN_MPI)
+        find_distributed_env(OPEN_MPI)
 
 
 def test_ranks_meet_on_mpis_variables_and_a_second_init_is_the_same_job(tmp_path):

@@ -14,7 +14,7 @@ from launcher.runtime.training.report import Report
 _INTERVAL_SECONDS = 10
 
 
-class Progress:
+class ThroughputMeter:
     def __init__(self, report: Report, step: int, total: int) -> None:
         self._report, self._step, self._total = report, step, total
         self._restart()

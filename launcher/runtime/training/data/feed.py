@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.contract.scaling import ResolvedScaling, ScalingError
-from launcher.runtime.training.batches import Request
-from launcher.runtime.training.order import Order, PlannedStep, number_keys, shuffled
+from launcher.runtime.training.data.batches import BatchRequest
+from launcher.runtime.training.data.order import PlannedStep, SampleOrder, number_keys, shuffled
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import derive
 
@@ -38,7 +38,7 @@ class Share:
         return cls(peers.neighbours.index(peers.rank), len(peers.neighbours), peers.host, list(by_host.values()))
 
 
-def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any], *, drop_last: bool) -> Order:
+def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any], *, drop_last: bool) -> SampleOrder:
     """`given` holds the keys of `scaling` that were set. Hosts with less data than others repeat some of theirs."""
     assert scaling.global_batch and scaling.device_batch
     if not all(share.sizes):
@@ -60,14 +60,14 @@ def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any],
         grouping: tuple[int, ...] = (batch,)
     else:
         grouping = (scaling.device_batch,) * whole + (short,) if short else (scaling.device_batch,)
-    order = Order(max(share.sizes), batch, scaling.device_batch, drop_last, grouping)
+    order = SampleOrder(max(share.sizes), batch, scaling.device_batch, drop_last, grouping)
     if not order.steps_per_epoch:
         raise ValueError(f"drop_last leaves no step: the dataset has {order.length} samples and a step takes {batch}.")
     return order
 
 
 class Feed:
-    def __init__(self, seed: int, share: Share, order: Order, group_by: Sequence[Hashable] | None) -> None:
+    def __init__(self, seed: int, share: Share, order: SampleOrder, group_by: Sequence[Hashable] | None) -> None:
         self.share, self.order = share, order
         self._seed = seed
         self._size = share.sizes[share.part]
@@ -75,7 +75,7 @@ class Feed:
             raise ValueError(f"group_by has {len(group_by)} keys, and the dataset has {self._size} samples.")
         self._keys = None if group_by is None else number_keys(group_by)
 
-    def requests(self, steps: Iterable[PlannedStep]) -> Iterator[Request]:
+    def requests(self, steps: Iterable[PlannedStep]) -> Iterator[BatchRequest]:
         epoch = None
         for step in steps:
             if step.start.epoch != epoch:
@@ -86,7 +86,7 @@ class Feed:
                 places = places or step.micro_batches[0]
                 sample_seed = (self._seed, "sample", epoch, self.share.part)
                 collate_seed = (*self.seed_of(step, places), "collate")
-                yield Request(indices[places.start : places.stop].tolist(), sample_seed, collate_seed)
+                yield BatchRequest(indices[places.start : places.stop].tolist(), sample_seed, collate_seed)
 
     def mine(self, step: PlannedStep) -> list[range | None]:
         return step.dealt_to(self.share.rank, self.share.size)

@@ -39,7 +39,7 @@ class PlannedStep:
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     length: int  # samples in an epoch
     global_batch: int
     device_batch: int

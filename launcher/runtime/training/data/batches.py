@@ -20,7 +20,7 @@ Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     indices: list[int]
     sample_seed: tuple[int | str, ...]  # each sample's index is added to it
     collate_seed: tuple[int | str, ...]
@@ -36,7 +36,7 @@ def size_of(dataset: Any) -> int:
 
 
 def loading(
-    dataset: Any, requests: Iterable[Request], collate: Collate | None, workers: int, device: torch.device
+    dataset: Any, requests: Iterable[BatchRequest], collate: Collate | None, workers: int, device: torch.device
 ) -> closing[Generator[Any, None, None]]:
     """One batch for each request, on the device. The workers end with the `with` block."""
     return closing(_load(_Batches(dataset, collate or default_collate), requests, workers, device))
@@ -65,7 +65,7 @@ class _Batches:
     dataset: Any
     collate: Collate
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Any:
         samples, may_draw = [], not _only_looks_up(self.dataset)
         for index in request.indices:
             if may_draw:

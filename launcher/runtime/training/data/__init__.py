@@ -1,0 +1,1 @@
+"""Which samples each rank gets in each step, and how they are loaded."""
