@@ -6,7 +6,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from launcher.contract.manifest import MANIFEST_FILE, Damaged, Manifest, step_of
+from launcher.contract.manifest import MANIFEST_FILE, Damaged, Manifest, manifest_key, step_of
 from launcher.contract.storage import Store
 
 
@@ -47,27 +47,28 @@ def survey(store: Store) -> list[Found]:
 
 
 def list_folders(store: Store) -> dict[str, dict[str, int]]:
-    """The size of each file in each checkpoint folder. Whatever else shares the prefix is left out."""
+    """The size of each key in each checkpoint folder. Whatever else shares the prefix is left out."""
     folders: dict[str, dict[str, int]] = defaultdict(dict)
     for entry in store.list():
         folder, _, file = entry.key.partition("/")
         if file and step_of(folder) is not None:
-            folders[folder][file] = entry.size
+            folders[folder][entry.key] = entry.size
     return dict(folders)
 
 
 def _inspect(store: Store, name: str, sizes: dict[str, int]) -> Found:
     step = step_of(name) or 0
     try:
-        manifest = Manifest.from_json(store.read(f"{name}/{MANIFEST_FILE}"))
+        manifest = Manifest.from_json(store.read(manifest_key(name)))
     except FileNotFoundError:
         return Found(name, step, None, f"it has no {MANIFEST_FILE}, so its save was cut short", unfinished=True)
     except Damaged as error:
         return Found(name, step, None, str(error))
+    stored = {file: sizes.get(manifest.key_of(name, file)) for file in manifest.files}
     for file, facts in manifest.files.items():
-        if sizes.get(file, facts.size) != facts.size:
-            return Found(name, step, manifest, f"{file} has {sizes[file]} bytes instead of {facts.size}")
-    if missing := [file for file in manifest.files if file not in sizes]:
+        if stored[file] not in (None, facts.size):
+            return Found(name, step, manifest, f"{file} has {stored[file]} bytes instead of {facts.size}")
+    if missing := [file for file, size in stored.items() if size is None]:
         return Found(name, step, manifest, f"{missing[0]} is missing", unfinished=True)
     return Found(name, step, manifest)
 

@@ -11,11 +11,8 @@ from typing import Any
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
-STATE_FILE = "state.json"
-TENSOR_FILE = "tensors.safetensors"
 
 _FOLDER = re.compile(r"step-(\d+)-[0-9a-f]{8}")
-_FILE = re.compile(r"\w[\w.-]*")
 
 
 class CheckpointError(RuntimeError):
@@ -36,8 +33,8 @@ def step_of(folder: str) -> int | None:
     return int(name[1]) if name else None
 
 
-def shard_file(rank: int) -> str:
-    return f"shard-{rank:05d}.safetensors"
+def manifest_key(folder: str) -> str:
+    return f"{folder}/{MANIFEST_FILE}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,15 @@ class Manifest:
     run: str | None
     milestone: bool
     follows: int | None  # the newest step that was known to be stored when this one was written
-    files: dict[str, FileFacts]
+    files: dict[str, FileFacts]  # by relative path, with slashes
+
+    def __post_init__(self) -> None:
+        if any(part in ("", ".", "..") or "\0" in part for file in self.files for part in re.split(r"[/\\]", file)):
+            raise Damaged(f"{MANIFEST_FILE} names a file outside its folder")
+
+    def key_of(self, folder: str, file: str) -> str:
+        """Where the store has one of the files. In this format it is always in the checkpoint's own folder."""
+        return f"{folder}/{file}"
 
     def to_json(self) -> bytes:
         body = {"format": FORMAT, **asdict(self)}
@@ -78,8 +83,6 @@ class Manifest:
             if body.pop("checksum") != _checksum(body):
                 raise Damaged(f"{MANIFEST_FILE} does not match its checksum")
             body["files"] = {name: FileFacts(each["size"], each["sha256"]) for name, each in body["files"].items()}
-            if not all(map(_FILE.fullmatch, body["files"])):
-                raise Damaged(f"{MANIFEST_FILE} names a file outside its folder")
             return cls(**{each.name: body[each.name] for each in fields(cls)})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{MANIFEST_FILE} cannot be read ({error})") from error

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from launcher.runtime.checkpoints.tensorfile import TensorFile
+from launcher.runtime.checkpoints.tensors.tensorfile import TensorFile
 
 _TORCH_STARTS = (b"PK", b"\x80\x02")  # a zip file, or the older format's pickle
 

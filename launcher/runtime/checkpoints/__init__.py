@@ -1,1 +1,1 @@
-"""The stored form of a checkpoint, and where it goes. The client reads `catalog`, which needs no torch."""
+"""Checkpoints as folders of files, whoever wrote them: see `writer` and `reader`. Only `tensors` imports torch."""

@@ -2,28 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
-
-from launcher.contract.markers import MARKERS, UPLOADED, UPLOADING
-
-
-@dataclass(frozen=True)
-class Markers:
-    """What the sync agent's markers on one host say, by checkpoint."""
-
-    uploading: set[str]
-    waiting: set[str]  # some file that this rank wrote is not marked as uploaded
-    seen: bool  # there are markers at all; AWS does not promise them
-
-    @classmethod
-    def read(cls, folders: dict[str, dict[str, int]], written: dict[str, list[str]]) -> Markers:
-        uploading = {name for name, files in folders.items() if any(file.endswith(UPLOADING) for file in files)}
-        waiting = {
-            name for name, files in written.items() if any(f + UPLOADED not in folders.get(name, ()) for f in files)
-        }
-        seen = any(file.endswith(MARKERS) for files in folders.values() for file in files)
-        return cls(uploading, waiting, seen)
 
 
 @dataclass
@@ -41,10 +21,6 @@ class Retention:
             self.milestones.add(name)
         if stored:
             self.stored.add(name)
-
-    def confirm(self, markers: Iterable[Markers]) -> None:
-        """Takes every writer's markers."""
-        self.stored |= set(self.steps).difference(*(each.waiting for each in markers))
 
     @property
     def newest_stored(self) -> int | None:

@@ -20,6 +20,7 @@ from launcher.contract.lines import format_metrics
 from launcher.contract.record import JobRecord
 from launcher.contract.scaling import resolve_scaling
 from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
+from launcher.runtime.checkpoints.reader import CheckpointReader
 from launcher.runtime.training import channels, models, weights
 from launcher.runtime.training.best import Best
 from launcher.runtime.training.data.batches import BatchRequest, Collate, loading, size_of
@@ -27,8 +28,6 @@ from launcher.runtime.training.data.feed import Feed, Share, plan_order
 from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import Precision, dtype_named
-from launcher.runtime.training.report import Report
-from launcher.runtime.training.restore import History
 from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step
 from launcher.runtime.training.vote import Action
@@ -56,11 +55,11 @@ class Job:
         self.channels = channels.find(os.environ)
         self._peers, self._precision, self._scaling_settings = peers, precision, scaling
         self._name = record.name if record else None
-        self._say = Report(peers.rank).say
+        self._say = peers.say
         place = find_place(Layout.current(), record)
         self.checkpoint_dir = place.folder if place else None
-        self._history = History.read(place, peers) if place else None
-        self.resuming = self._history is not None and self._history.has_begun
+        self._reader = CheckpointReader(place, peers) if place else None
+        self.resuming = self._reader is not None and self._reader.has_begun
         self._replicas: list[DistributedDataParallel] = []
         self._loop: Loop | None = None
         self._has_kept_state = False
@@ -144,7 +143,7 @@ class Job:
         order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
         feed = Feed(self.seed, share, order, group_by)
         kept = TrainingState(state or {}, self._precision.scaler, self._say)
-        if kept and self._history and self._has_kept_state:
+        if kept and self._reader and self._has_kept_state:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
         self._describe(share, kept)
@@ -160,7 +159,7 @@ class Job:
             peers=self._peers,
             replicas=self._replicas,
             scaler=self._precision.scaler,
-            history=self._history if kept else None,
+            reader=self._reader if kept else None,
             state=kept,
             feed=feed,
             length=length,
@@ -252,7 +251,7 @@ class Job:
             )
         if not state:
             self._say("No checkpoints: job.loop was given no `state`.")
-        elif not self._history:
+        elif not self._reader:
             self._say(f"No checkpoints: set {FOLDER_VARIABLE} to keep them.")
 
 

@@ -7,23 +7,28 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.contract.events import LoopEvent
+from launcher.contract.events import LoopEvent, format_event
 from launcher.contract.layout import STOPPED_EXIT_CODE
+from launcher.contract.manifest import step_of
+from launcher.runtime.checkpoints.reader import CheckpointReader
+from launcher.runtime.checkpoints.tensors.restored import Restored, files_needed
+from launcher.runtime.checkpoints.tensors.saver import Saver
+from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
+from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
 from launcher.runtime.training.data.batches import Collate, loading
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import Cursor, PlannedStep
 from launcher.runtime.training.drill import Drill
-from launcher.runtime.training.finite import LossGuard
+from launcher.runtime.training.finite import LossGuard, check_weights
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.report import Report, tell_supervisor
-from launcher.runtime.training.restore import History, Restored
-from launcher.runtime.training.saver import Saver
+from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step, Workbench
@@ -55,7 +60,7 @@ class Loop:
     peers: Peers
     replicas: Sequence[DistributedDataParallel]
     scaler: torch.amp.GradScaler | None
-    history: History | None  # None: no checkpoints
+    reader: CheckpointReader | None  # None: no checkpoints
     state: TrainingState
     feed: Feed
     length: RunLength
@@ -66,24 +71,24 @@ class Loop:
     evaluated: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._report = Report(self.peers.rank)
         self._cursor = Cursor()
         self._job_start = 0
         self._stopped = self._signalled = self._warned = False
         self._guard = LossGuard(float16=self.scaler is not None)
-        self._drill = Drill(self.peers.rank)
+        self._drill = Drill(self.peers)
         self._vote = Vote(self.peers)
         self._saver: Saver | None = None
 
     def run(self, dataset: Any, collate: Collate | None, workers: int) -> Iterator[Step]:
         tell_supervisor("loop")
-        if self.history:
-            self._resume(self.history)
+        if self.reader:
+            self._resume(self.reader)
         start, order = self._cursor, self.feed.order
         total, end = self._bounds()
         self.step = start.step
-        self._report.event(LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0))
-        meter = ThroughputMeter(self._report, start.step, total)
+        begun = LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0)
+        self.peers.say(format_event(begun))
+        meter = ThroughputMeter(self.peers.say, start.step, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
             bench = Workbench(self.seed, self.peers, self.feed, meter.timing(batches), self.replicas, self.scaler)
@@ -101,17 +106,17 @@ class Loop:
             meter.tell()
             unfinished = self.step < total and not self._stopped
             if self._saver:
-                self._saver.flush()
+                self._saver.writer.flush()
                 if unfinished:
-                    self._saver.await_agent()
+                    self._await_agent(self._saver)
             # A signal that came during the last save must not be lost, or the job would run on into the SIGKILL.
             if any(self.peers.gather(self._signalled)):
                 if self._saver and not unfinished:
-                    self._saver.await_agent()
-                self._report.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
+                    self._await_agent(self._saver)
+                self.peers.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
                 raise SystemExit(STOPPED_EXIT_CODE)
         if unfinished:
-            self._report.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
+            self.peers.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
         reseed(self.seed, "end")
 
     @property
@@ -142,7 +147,7 @@ class Loop:
             self._guard.note(step.index, loss)
         elif self.state.trained and len(planned.micro_batches) > 1 and not self._warned:
             self._warned = True
-            self._report.say(
+            self.peers.say(
                 f"Warning: step {step.index} did not call step.backward(loss). loss.backward() does not weight the "
                 "micro-batches, so its gradient depends on the number of ranks."
             )
@@ -154,7 +159,7 @@ class Loop:
         decision = self._agree(milestone=milestone, landmark=last or planned.ends_epoch or self.evaluated)
         self._stopped = Action.STOP in decision
         if saver and (decision or last):
-            saver.save(self.step, self._facts(), milestone=Action.MILESTONE in decision)
+            saver.save(self.step, self._facts(), self.state.capture, milestone=Action.MILESTONE in decision)
         return decision
 
     def _agree(self, *, milestone: bool, landmark: bool) -> Action:
@@ -162,7 +167,7 @@ class Loop:
         self.requested, self.evaluated = Action.NONE, False
         if saver:
             saver.check()
-            if saver.falls_on(self.step) or saver.overdue:
+            if saver.due(self.step):
                 mine |= Action.SAVE
         if milestone:
             mine |= Action.MILESTONE
@@ -214,15 +219,27 @@ class Loop:
             "threads": torch.get_num_threads(),
         }
 
-    def _resume(self, history: History) -> None:
+    def _resume(self, reader: CheckpointReader) -> None:
         self.state.rehearse()
-        if checkpoint := history.restore(self.state.mesh, self._report.say):
-            self._take_up(checkpoint)
-        history.discard_downloads()
-        self._saver = Saver(history, self.state, self._drill)
+        peers, place, mesh = self.peers, reader.place, self.state.mesh
+        # A model that is not sharded needs every row, as a single rank would.
+        ranks, world_size = (peers.neighbours, peers.size) if mesh else ([0], 1)
+        if folder := reader.restore(lambda folder, _: files_needed(folder, ranks, world_size)):
+            self._take_up(Restored(folder, f"step {step_of(folder.name)} in {place}", mesh))
+        reader.discard_downloads()
+        # Unless the model is sharded, rank 0 writes alone.
+        writer = CheckpointWriter(place, peers.another_line() if mesh else Peers(), reader.found)
+        writes = bool(mesh) or peers.rank == 0
+        streams = partial(_checked_files, self.state.trained, self._drill)
+        self._saver = Saver(place.settings, peers, writer, writes, streams, lambda: tell_supervisor("saved"))
+
+    def _await_agent(self, saver: Saver) -> None:
+        """One host's exit ends the others, so all wait."""
+        saver.writer.await_agent()
+        self.peers.barrier()
 
     def _take_up(self, checkpoint: Restored) -> None:
-        facts, say = checkpoint.facts, self._report.say
+        facts, say = checkpoint.facts, self.peers.say
         for name, now in self._identity().items():
             if facts[name] != now:
                 raise checkpoint.mismatch(f"its {name} is {_shown(facts[name])} and this job's is {_shown(now)}")
@@ -243,6 +260,13 @@ class Loop:
         if self._stopped:
             say("The script had called job.stop(), so no step is left.")
         self._set_learning_rates(cursor)
+
+
+def _checked_files(trained: list[str], drill: Drill, step: int, snapshot: Snapshot) -> Streams:
+    check_weights(step, snapshot.copies(trained))
+    for stream in snapshot.files().items():
+        yield stream
+        drill.while_saving(step)
 
 
 def _shown(value: Any) -> str:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.storage import replacing
-from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
 
 
 def replicate(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peers:
     rank: int = 0
     hosts: tuple[int, ...] = (0,)  # for each rank, its host's number
@@ -46,6 +47,13 @@ class Peers:
     @property
     def leads_host(self) -> bool:
         return self.rank == self.neighbours[0]
+
+    def say(self, line: str) -> None:
+        """Speaks for all ranks, and so only on rank 0."""
+        if self.rank == 0:
+            # One write, because the background thread speaks too.
+            sys.stdout.write(line + "\n")
+            sys.stdout.flush()
 
     def gather(self, value: _T) -> list[_T]:
         values = [value] * self.size

@@ -20,7 +20,7 @@ from launcher.runtime.training.cluster import DistributedEnv, find_distributed_e
 from launcher.runtime.training.job import Job
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import Precision
-from launcher.runtime.training.report import Report, tell_supervisor
+from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 
 _DEFAULTS = (0, "float32", None, None)
@@ -54,7 +54,7 @@ def init(
     # Local hosts share one name, so the launcher's own idea of the host counts too.
     peers = Peers.meet(" ".join([socket.gethostname(), *map(str, map(os.getenv, ("SM_CURRENT_HOST", "GROUP_RANK")))]))
     spec_scaling = record.settings.scaling if record else {}
-    settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, Report(peers.rank).say)
+    settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, peers.say)
     job = Job(int(seed), device, cluster.local_rank, peers, chosen_precision, settings, record)
     reseed(job.seed, "start")
     _started = job, arguments

@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from launcher.contract.manifest import CheckpointError
-from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors import tree
+from launcher.runtime.checkpoints.tensors.restored import Restored
+from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
 from launcher.runtime.training.models import differences, unwrap
-from launcher.runtime.training.restore import Restored
 from launcher.runtime.training.retune import retune, setup_of
 from launcher.runtime.training.schedule import Schedule
 

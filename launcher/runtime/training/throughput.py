@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from launcher.contract.events import ProgressEvent
-from launcher.runtime.training.report import Report
+from launcher.contract.events import ProgressEvent, format_event
 
 _INTERVAL_SECONDS = 10
 
 
 class ThroughputMeter:
-    def __init__(self, report: Report, step: int, total: int) -> None:
-        self._report, self._step, self._total = report, step, total
+    def __init__(self, say: Callable[[str], None], step: int, total: int) -> None:
+        self._say, self._step, self._total = say, step, total
         self._restart()
 
     def _restart(self) -> None:
@@ -51,7 +50,7 @@ class ThroughputMeter:
                 data_wait=round(self._waited / seconds, 3),
                 gpu=_gpu_use(),
             )
-            self._report.event(event)
+            self._say(format_event(event))
             self._restart()
 
 

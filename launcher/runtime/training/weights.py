@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from launcher.contract.storage import open_store
-from launcher.runtime.checkpoints.snapshot import is_sharded
-from launcher.runtime.checkpoints.tensorfile import TensorFile
+from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors.tensorfile import TensorFile
 from launcher.runtime.training.models import differences, misfits, unwrap
 from launcher.runtime.training.peers import Peers
 

@@ -14,9 +14,9 @@ from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.manifest import CheckpointError, Damaged, FileFacts, Manifest, folder_name
 from launcher.contract.storage import FolderStore
 from launcher.runtime.checkpoints.retention import Retention
-from launcher.runtime.checkpoints.snapshot import Snapshot
-from launcher.runtime.checkpoints.tensorfile import DTYPES, TensorFile
-from launcher.runtime.training.restore import Restored
+from launcher.runtime.checkpoints.tensors.restored import Restored
+from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
+from launcher.runtime.checkpoints.tensors.tensorfile import DTYPES, TensorFile
 
 manifests = st.builds(
     Manifest,

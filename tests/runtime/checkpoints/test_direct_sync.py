@@ -13,7 +13,7 @@ from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.storage import StoreError, open_store
 from tests.support.ranks import Run, largest_difference
 
-IMPATIENT = "from launcher.runtime.training import keeper; keeper.FINAL_PATIENCE_SECONDS = 0.2"
+IMPATIENT = "from launcher.runtime.checkpoints import writer; writer.FINAL_PATIENCE_SECONDS = 0.2"
 
 
 class S3:

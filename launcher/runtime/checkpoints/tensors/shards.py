@@ -6,8 +6,9 @@ Its own file reader unpickles its metadata. This one builds the metadata from th
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, empty
 from torch.futures import Future
 
-from launcher.contract.manifest import shard_file
-from launcher.runtime.checkpoints.tensorfile import DTYPES, TensorFile
-from launcher.runtime.checkpoints.tree import Node
+from launcher.runtime.checkpoints.tensors.snapshot import shard_file
+from launcher.runtime.checkpoints.tensors.tensorfile import DTYPES, TensorFile
+from launcher.runtime.checkpoints.tensors.tree import Node
 
 
-def files_needed(nodes: Sequence[Node], saved_by: int, rank: int, world_size: int) -> set[str]:
-    """The files, of the `saved_by` that exist, that hold some of one rank's rows."""
-    needed = set()
-    for length in {node["shape"][node["dim"]] for node in nodes}:
-        mine = _rows(length, rank, world_size)
-        for writer in range(saved_by):
-            theirs = _rows(length, writer, saved_by)
-            if max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
-                needed.add(shard_file(writer))
+def files_holding(nodes: Sequence[Node], saved_by: int, ranks: Iterable[int], world_size: int) -> set[str]:
+    """The files, of the `saved_by` that exist, that hold some of these ranks' rows."""
+    needed, lengths = set(), {node["shape"][node["dim"]] for node in nodes}
+    for length, rank, writer in product(lengths, ranks, range(saved_by)):
+        mine, theirs = _rows(length, rank, world_size), _rows(length, writer, saved_by)
+        if max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+            needed.add(shard_file(writer))
     return needed
 
 
@@ -58,10 +57,10 @@ def _rows(length: int, rank: int, world_size: int) -> range:
     return range(length)[rank * share : (rank + 1) * share]
 
 
-class _Reader(dcp.StorageReader):
+class _Reader(dcp.FileSystemReader):
     def __init__(self, folder: Path, nodes: Sequence[Node], saved_by: int) -> None:
-        self._nodes = nodes
-        self._saved_by = saved_by
+        super().__init__(folder)
+        self._nodes, self._saved_by = nodes, saved_by
         self._file = cache(lambda rank: TensorFile(folder / shard_file(rank)))
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
@@ -87,18 +86,5 @@ class _Reader(dcp.StorageReader):
         done.set_result(None)
         return done
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         """All that it needs came with the constructor."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """A reader serves one checkpoint."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False

@@ -8,9 +8,15 @@ from typing import Any
 
 import torch
 
-from launcher.contract.manifest import STATE_FILE, TENSOR_FILE, shard_file
-from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES, serialized
+from launcher.runtime.checkpoints.tensors import tree
+from launcher.runtime.checkpoints.tensors.tensorfile import DTYPE_NAMES, serialized
+
+STATE_FILE = "state.json"
+TENSOR_FILE = "tensors.safetensors"
+
+
+def shard_file(rank: int) -> str:
+    return f"shard-{rank:05d}.safetensors"
 
 
 def is_sharded(tensor: Any) -> bool:

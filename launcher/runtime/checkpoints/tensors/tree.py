@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from launcher.contract.manifest import CheckpointError
-from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES
+from launcher.runtime.checkpoints.tensors.tensorfile import DTYPE_NAMES
 
 Node = dict[str, Any]
 

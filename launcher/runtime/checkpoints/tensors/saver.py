@@ -1,0 +1,78 @@
+"""Saves checkpoints in the background. Training stands still only while the state is copied."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from threading import Thread
+from typing import Any
+
+from launcher.contract.events import CheckpointEvent, format_event
+from launcher.contract.record import CheckpointSettings
+from launcher.runtime.checkpoints.group import RankGroup
+from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
+from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
+
+
+@dataclass
+class Saver:
+    """Every rank has one and makes the same calls."""
+
+    settings: CheckpointSettings
+    ranks: RankGroup
+    writer: CheckpointWriter
+    writes: bool  # this rank has files to write
+    streams: Callable[[int, Snapshot], Streams]  # called in the background, with the step
+    on_saved: Callable[[], None]  # this rank's part is done
+
+    def __post_init__(self) -> None:
+        self._snapshot = Snapshot(self.ranks.rank)
+        self._thread: Thread | None = None
+        self._error: BaseException | None = None
+        self._last_save = time.monotonic()
+
+    def due(self, step: int) -> bool:
+        """A duration goes by rank 0's clock. A slow upload puts off that save, and does not hold up training."""
+        if self.settings.every_steps:
+            return step % self.settings.every_steps == 0
+        if self.ranks.rank or not self.settings.every_seconds:
+            return False
+        uploading = self._thread and self._thread.is_alive() and not self.writer.failing_since
+        return time.monotonic() - self._last_save >= self.settings.every_seconds and not uploading
+
+    def save(self, step: int, facts: Mapping[str, Any], capture: Callable[[], Any], *, milestone: bool) -> None:
+        start = time.monotonic()
+        # On every rank, as a state_dict may gather from the others.
+        states = capture()
+        if not self.writes:
+            self.on_saved()
+            return
+        self.wait()
+        self._snapshot.take(facts, states)
+        self._last_save = time.monotonic()
+        self.ranks.say(format_event(CheckpointEvent(step, round(self._last_save - start, 4))))
+        self._thread = Thread(target=self._in_background, args=(step, milestone), name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raises what went wrong in the background."""
+        if error := self._error:
+            self._error = None
+            raise error
+
+    def wait(self) -> None:
+        """Until the save in progress is stored, or has failed its current try at the store."""
+        if self._thread:
+            self.writer.hurry.set()
+            self._thread.join()
+            self.writer.hurry.clear()
+        self.check()
+
+    def _in_background(self, step: int, milestone: bool) -> None:
+        try:
+            self.writer.save(step, self.streams(step, self._snapshot), milestone=milestone)
+            if not self.writer.failing_since:
+                self.on_saved()
+        except BaseException as error:
+            self._error = error
