@@ -153,17 +153,14 @@ class Job:
                 self._say(f"Loading {source} after all: it is for a model that is not in `state`.")
                 self.load_weights(model, source, strict)
         self._loop = Loop(
-            seed=self.seed,
             job_name=self._name,
             device=self.device,
             peers=self._peers,
             replicas=self._replicas,
-            scaler=self._precision.scaler,
             reader=self._reader if kept else None,
             state=kept,
             feed=feed,
             length=length,
-            grouped=group_by is not None,
         )
         running = self._loop.run(dataset, collate, workers)
         atexit.register(_close, weakref.ref(running))

@@ -24,14 +24,14 @@ from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
 from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
 from launcher.runtime.training.data.batches import Collate, loading
 from launcher.runtime.training.data.feed import Feed
-from launcher.runtime.training.data.order import Cursor, PlannedStep
+from launcher.runtime.training.data.order import Cursor
 from launcher.runtime.training.drill import Drill
 from launcher.runtime.training.finite import LossGuard, check_weights
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 from launcher.runtime.training.state import TrainingState
-from launcher.runtime.training.step import Step, Workbench
+from launcher.runtime.training.step import Step, StepContext
 from launcher.runtime.training.throughput import ThroughputMeter
 from launcher.runtime.training.vote import Action, Vote
 
@@ -54,17 +54,14 @@ class RunLength:
 
 @dataclass
 class Loop:
-    seed: int
     job_name: str | None
     device: torch.device
     peers: Peers
     replicas: Sequence[DistributedDataParallel]
-    scaler: torch.amp.GradScaler | None
     reader: CheckpointReader | None  # None: no checkpoints
     state: TrainingState
     feed: Feed
     length: RunLength
-    grouped: bool
 
     step: int = field(default=0, init=False)  # steps finished, counting the one in progress
     requested: Action = field(default=Action.NONE, init=False)
@@ -74,7 +71,7 @@ class Loop:
         self._cursor = Cursor()
         self._job_start = 0
         self._stopped = self._signalled = self._warned = False
-        self._guard = LossGuard(float16=self.scaler is not None)
+        self._guard = LossGuard(float16=self.state.scaler is not None)
         self._drill = Drill(self.peers)
         self._vote = Vote(self.peers)
         self._saver: Saver | None = None
@@ -91,13 +88,14 @@ class Loop:
         meter = ThroughputMeter(self.peers.say, start.step, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
-            bench = Workbench(self.seed, self.peers, self.feed, meter.timing(batches), self.replicas, self.scaler)
+            timed = meter.timing(batches)
             try:
                 for planned in islice(order.steps(start), end - start.step):
                     self._set_learning_rates(planned.start)
-                    step, self.step = Step(planned, bench), planned.end.step
-                    yield step
-                    if self._conclude(step, planned, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
+                    context = StepContext(planned, self.peers, self.feed, timed, self.replicas, self.state.scaler)
+                    self.step = planned.end.step
+                    yield Step(context)
+                    if self._conclude(context, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
                         break
             finally:
                 # After a break or an error, maybe on this rank alone, the save in progress is good: let it finish.
@@ -117,7 +115,7 @@ class Loop:
                 raise SystemExit(STOPPED_EXIT_CODE)
         if unfinished:
             self.peers.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
-        reseed(self.seed, "end")
+        reseed(self.feed.seed, "end")
 
     @property
     def _global_batch(self) -> int:
@@ -140,23 +138,24 @@ class Loop:
         for schedule in self.state.schedules:
             schedule.apply(position)
 
-    def _conclude(self, step: Step, planned: PlannedStep, meter: ThroughputMeter, *, last: bool) -> Action:
-        saver, self._cursor = self._saver, planned.end
-        loss, milestone = step._finish()
-        if loss is not None:
-            self._guard.note(step.index, loss)
+    def _conclude(self, context: StepContext, meter: ThroughputMeter, *, last: bool) -> Action:
+        saver, planned = self._saver, context.planned
+        self._cursor = planned.end
+        context.finish()
+        if context.own_loss is not None:
+            self._guard.note(planned.start.step, context.own_loss)
         elif self.state.trained and len(planned.micro_batches) > 1 and not self._warned:
             self._warned = True
             self.peers.say(
-                f"Warning: step {step.index} did not call step.backward(loss). loss.backward() does not weight the "
-                "micro-batches, so its gradient depends on the number of ranks."
+                f"Warning: step {planned.start.step} did not call step.backward(loss). loss.backward() does not weight "
+                "the micro-batches, so its gradient depends on the number of ranks."
             )
         meter.count(planned.samples * len(self.feed.share.sizes))
         if meter.due:
             self._guard.check()
             meter.tell()
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
-        decision = self._agree(milestone=milestone, landmark=last or planned.ends_epoch or self.evaluated)
+        decision = self._agree(milestone=context.milestone, landmark=last or planned.ends_epoch or self.evaluated)
         self._stopped = Action.STOP in decision
         if saver and (decision or last):
             saver.save(self.step, self._facts(), self.state.capture, milestone=Action.MILESTONE in decision)
@@ -207,7 +206,8 @@ class Loop:
 
     def _identity(self) -> dict[str, Any]:
         """What the order of the samples rests on, and so cannot change."""
-        return {"seed": self.seed, "dataset_size": sorted(self.feed.share.sizes), "group_by": self.grouped}
+        feed = self.feed
+        return {"seed": feed.seed, "dataset_size": sorted(feed.share.sizes), "group_by": feed.keys is not None}
 
     def _shape(self) -> dict[str, Any]:
         order = self.feed.order

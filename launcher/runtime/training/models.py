@@ -85,11 +85,10 @@ def shard(model: nn.Module, device: torch.device, units: Iterable[type], reduce_
 
 def unwrap(model: Any) -> Any:
     """Takes off DDP and torch.compile, whose prefixes would tie saved names to how the model was run."""
-    while isinstance(model, DistributedDataParallel) or (
-        isinstance(model, nn.Module) and "_orig_mod" in model._modules
-    ):
-        model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod
-    return model
+    if isinstance(model, DistributedDataParallel):
+        return unwrap(model.module)
+    children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
+    return unwrap(children["_orig_mod"]) if "_orig_mod" in children else model
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class TrainingState:
                     "Pass the object itself, not its state."
                 )
         self._holders = {name: unwrap(holder) for name, holder in holders.items()}
-        self._scaler, self._say = scaler, say
+        self.scaler, self._say = scaler, say
         self._setup = {name: setup_of(holder) for name, holder in self._holders.items()}
         self.schedules = list(self._all(Schedule).values())
         parameters = {
@@ -62,7 +62,7 @@ class TrainingState:
 
     def capture(self) -> dict[str, Any]:
         states = {name: holder.state_dict() for name, holder in self._holders.items()}
-        return {**states, _SETUP: self._setup, _SCALER: self._scaler.state_dict() if self._scaler else None}
+        return {**states, _SETUP: self._setup, _SCALER: self.scaler.state_dict() if self.scaler else None}
 
     def rehearse(self) -> None:
         """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
@@ -102,9 +102,7 @@ class TrainingState:
             except (RuntimeError, ValueError, KeyError) as error:
                 found = differences(holder.state_dict(), state) if isinstance(holder, nn.Module) else None
                 raise checkpoint.mismatch(f"state[{name!r}] does not fit it: {found or error}") from error
-        if self._scaler and scaler:
-            self._scaler.load_state_dict(scaler)
-        elif self._scaler or scaler:
-            self._say(
-                f"The precision changed {'to' if self._scaler else 'from'} float16, which takes effect from here."
-            )
+        if self.scaler and scaler:
+            self.scaler.load_state_dict(scaler)
+        elif self.scaler or scaler:
+            self._say(f"The precision changed {'to' if self.scaler else 'from'} float16, which takes effect from here.")

@@ -42,7 +42,7 @@ def encode(value: Any, path: str, set_apart: Callable[[str, torch.Tensor], Node]
         ]
         node = {"kind": "counter" if isinstance(value, Counter) else "dict", "items": items}
         # Modules read the version of their own state from this attribute.
-        return {**node, "metadata": value._metadata} if hasattr(value, "_metadata") else node
+        return {**node, "metadata": value._metadata} if hasattr(value, "_metadata") else node  # noqa: SLF001 (torch has no public name for it)
     if isinstance(value, deque):
         return {"kind": "deque", "items": each(value), "maxlen": value.maxlen}
     if isinstance(value, bytes):
@@ -66,7 +66,7 @@ def decode(node: Any, fetch: Callable[[Node], torch.Tensor]) -> Any:
     kind, items = node["kind"], decode(node.get("items"), fetch)
     if kind == "dict" and "metadata" in node:
         versioned: Any = OrderedDict(items)
-        versioned._metadata = node["metadata"]
+        versioned._metadata = node["metadata"]  # noqa: SLF001 (load_state_dict reads it by this name)
         return versioned
     if kind == "dict":
         return dict(items)

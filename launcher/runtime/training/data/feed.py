@@ -68,23 +68,22 @@ def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any],
 
 class Feed:
     def __init__(self, seed: int, share: Share, order: SampleOrder, group_by: Sequence[Hashable] | None) -> None:
-        self.share, self.order = share, order
-        self._seed = seed
+        self.seed, self.share, self.order = seed, share, order
         self._size = share.sizes[share.part]
         if group_by is not None and len(group_by) != self._size:
             raise ValueError(f"group_by has {len(group_by)} keys, and the dataset has {self._size} samples.")
-        self._keys = None if group_by is None else number_keys(group_by)
+        self.keys = None if group_by is None else number_keys(group_by)
 
     def requests(self, steps: Iterable[PlannedStep]) -> Iterator[BatchRequest]:
         epoch = None
         for step in steps:
             if step.start.epoch != epoch:
                 epoch = step.start.epoch
-                seed = derive(self._seed, "order", epoch, self.share.part)[2]
-                indices = shuffled(seed, self._size, self.order.length, self._keys, step.start.grouping)
+                seed = derive(self.seed, "order", epoch, self.share.part)[2]
+                indices = shuffled(seed, self._size, self.order.length, self.keys, step.start.grouping)
             for places in self.mine(step):
                 places = places or step.micro_batches[0]
-                sample_seed = (self._seed, "sample", epoch, self.share.part)
+                sample_seed = (self.seed, "sample", epoch, self.share.part)
                 collate_seed = (*self.seed_of(step, places), "collate")
                 yield BatchRequest(indices[places.start : places.stop].tolist(), sample_seed, collate_seed)
 
@@ -93,7 +92,7 @@ class Feed:
 
     def seed_of(self, step: PlannedStep, places: range | None) -> tuple[int | str, ...]:
         """Names a micro-batch by its place in the global batch, and so is the same on whichever rank runs it."""
-        return self._seed, "micro-batch", step.start.step, self.share.part, places.start if places else -1
+        return self.seed, "micro-batch", step.start.step, self.share.part, places.start if places else -1
 
 
 def _by_rank(sizes: list[int]) -> str:
