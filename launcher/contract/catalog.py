@@ -33,7 +33,7 @@ class Found:
 def stored_checkpoints(store: Store) -> list[StoredCheckpoint]:
     """Those whose manifest and files are all there at full size, oldest first. Only a restore checks the hashes."""
     return [
-        StoredCheckpoint(found.step, manifest.time, _size(manifest), manifest.milestone, found.name)
+        StoredCheckpoint(found.step, manifest.time, manifest.size, manifest.milestone, found.name)
         for found in survey(store)
         if (manifest := found.manifest) and not found.fault
     ]
@@ -71,7 +71,3 @@ def _inspect(store: Store, name: str, sizes: dict[str, int]) -> Found:
     if missing := [file for file, size in stored.items() if size is None]:
         return Found(name, step, manifest, f"{missing[0]} is missing", unfinished=True)
     return Found(name, step, manifest)
-
-
-def _size(manifest: Manifest) -> int:
-    return sum(facts.size for facts in manifest.files.values())

@@ -64,6 +64,10 @@ class Manifest:
         if any(part in ("", ".", "..") or "\0" in part for file in self.files for part in re.split(r"[/\\]", file)):
             raise Damaged(f"{MANIFEST_FILE} names a file outside its folder")
 
+    @property
+    def size(self) -> int:
+        return sum(facts.size for facts in self.files.values())
+
     def key_of(self, folder: str, file: str) -> str:
         """Where the store has one of the files. In this format it is always in the checkpoint's own folder."""
         return f"{folder}/{file}"

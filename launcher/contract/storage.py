@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,15 +102,14 @@ class FolderStore:
         self.uri = root.absolute().as_uri() + "/"
 
     def list(self) -> list[Entry]:
-        return sorted(self._entries(), key=lambda entry: entry.key)
-
-    def _entries(self) -> Iterable[Entry]:
+        entries = []
         for folder, _, names in os.walk(self.root):
             for path in (Path(folder, name) for name in names):
                 # The sync agent's markers come and go while we look.
                 with suppress(FileNotFoundError):
                     facts = path.stat()
-                    yield Entry(path.relative_to(self.root).as_posix(), facts.st_size, facts.st_mtime)
+                    entries.append(Entry(path.relative_to(self.root).as_posix(), facts.st_size, facts.st_mtime))
+        return sorted(entries, key=lambda entry: entry.key)
 
     def read(self, key: str) -> bytes:
         return (self.root / key).read_bytes()

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -63,11 +63,10 @@ class Loop:
     feed: Feed
     length: RunLength
 
-    step: int = field(default=0, init=False)  # steps finished, counting the one in progress
-    requested: Action = field(default=Action.NONE, init=False)
-    evaluated: bool = field(default=False, init=False)
-
     def __post_init__(self) -> None:
+        self.step = 0  # steps finished, counting the one in progress
+        self.requested = Action.NONE
+        self.evaluated = False
         self._cursor = Cursor()
         self._job_start = 0
         self._stopped = self._signalled = self._warned = False
@@ -85,7 +84,7 @@ class Loop:
         self.step = start.step
         begun = LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0)
         self.peers.say(format_event(begun))
-        meter = ThroughputMeter(self.peers.say, start.step, total)
+        meter = ThroughputMeter(self.peers.say, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
         with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
             timed = meter.timing(batches)
@@ -101,7 +100,7 @@ class Loop:
                 # After a break or an error, maybe on this rank alone, the save in progress is good: let it finish.
                 if self._saver:
                     self._saver.wait()
-            meter.tell()
+            meter.tell(self.step)
             unfinished = self.step < total and not self._stopped
             if self._saver:
                 self._saver.writer.flush()
@@ -124,11 +123,9 @@ class Loop:
     def _bounds(self) -> tuple[int, int]:
         """The steps of the whole run, and the step at which this job leaves the loop."""
         done, length = self._cursor.step, self.length
-        total = (
-            length.steps
-            if length.steps is not None
-            else done + self.feed.order.steps_left(self._cursor, length.epochs or 0)
-        )
+        total = length.steps
+        if total is None:
+            total = done + self.feed.order.steps_left(self._cursor, length.epochs or 0)
         end = total if length.pause_after is None else min(total, self._job_start + length.pause_after)
         return total, done if self._stopped else max(done, end)
 
@@ -153,7 +150,7 @@ class Loop:
         meter.count(planned.samples * len(self.feed.share.sizes))
         if meter.due:
             self._guard.check()
-            meter.tell()
+            meter.tell(self.step)
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
         decision = self._agree(milestone=context.milestone, landmark=last or planned.ends_epoch or self.evaluated)
         self._stopped = Action.STOP in decision

@@ -14,8 +14,8 @@ _INTERVAL_SECONDS = 10
 
 
 class ThroughputMeter:
-    def __init__(self, say: Callable[[str], None], step: int, total: int) -> None:
-        self._say, self._step, self._total = say, step, total
+    def __init__(self, say: Callable[[str], None], total: int) -> None:
+        self._say, self._total = say, total
         self._restart()
 
     def _restart(self) -> None:
@@ -31,7 +31,6 @@ class ThroughputMeter:
             start = time.perf_counter()
 
     def count(self, samples: int) -> None:
-        self._step += 1
         self._steps += 1
         self._samples += samples
 
@@ -39,11 +38,11 @@ class ThroughputMeter:
     def due(self) -> bool:
         return time.perf_counter() - self._since >= _INTERVAL_SECONDS
 
-    def tell(self) -> None:
+    def tell(self, step: int) -> None:
         if self._steps:
             seconds = time.perf_counter() - self._since
             event = ProgressEvent(
-                step=self._step,
+                step=step,
                 total=self._total,
                 samples_per_second=round(self._samples / seconds, 3),
                 steps_per_second=round(self._steps / seconds, 5),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -36,14 +36,10 @@ def files_holding(nodes: Sequence[Node], saved_by: int, ranks: Iterable[int], wo
 
 def load(folder: Path, nodes: Sequence[Node], saved_by: int, mesh: DeviceMesh | None) -> dict[str, torch.Tensor]:
     """This rank's shard of each tensor; without a mesh, the whole tensor."""
-    tensors = {
-        node["name"]: empty(
-            node["shape"], dtype=DTYPES[node["dtype"]], device_mesh=mesh, placements=[Shard(node["dim"])]
-        )
-        if mesh
-        else torch.empty(node["shape"], dtype=DTYPES[node["dtype"]])
-        for node in nodes
-    }
+    tensors = {}
+    for node in nodes:
+        make = partial(empty, device_mesh=mesh, placements=[Shard(node["dim"])]) if mesh else torch.empty
+        tensors[node["name"]] = make(node["shape"], dtype=DTYPES[node["dtype"]])
     with warnings.catch_warnings():
         # Each rank plans its own reads, which torch takes for a missing process group.
         warnings.filterwarnings("ignore", "torch.distributed is")
