@@ -23,11 +23,11 @@ from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
 from launcher.runtime.checkpoints.reader import CheckpointReader
 from launcher.runtime.training import channels, models, weights
 from launcher.runtime.training.best import Best
-from launcher.runtime.training.data.batches import BatchRequest, Collate, loading, size_of
+from launcher.runtime.training.data.batches import BatchRequest, Collate, load_batches, size_of
 from launcher.runtime.training.data.feed import Feed, Share, plan_order
 from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.precision import Precision, dtype_named
+from launcher.runtime.training.precision import dtype_named
 from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step
 from launcher.runtime.training.vote import Action
@@ -44,7 +44,7 @@ class Job:
         device: torch.device,
         local_rank: int,
         peers: Peers,
-        precision: Precision,
+        dtype: torch.dtype,
         scaling: Mapping[str, Any],
         record: JobRecord | None,
     ) -> None:
@@ -53,7 +53,8 @@ class Job:
         self.scaling = resolve_scaling(scaling, peers.size)
         self.hyperparameters: dict[str, Any] = json.loads(os.environ.get("SM_HPS", "{}"))
         self.channels = channels.find(os.environ)
-        self._peers, self._precision, self._scaling_settings = peers, precision, scaling
+        self._peers, self._dtype, self._scaling_settings = peers, dtype, scaling
+        self._scaler = torch.amp.GradScaler(device.type) if dtype == torch.float16 else None
         self._name = record.name if record else None
         self._say = peers.say
         place = find_place(Layout.current(), record)
@@ -115,7 +116,9 @@ class Job:
 
     def autocast(self) -> torch.autocast:
         """For the forward pass and the loss, in the precision given to `init`."""
-        return self._precision.autocast()
+        if self._dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self._dtype)
 
     def steps_per_epoch(self, dataset: Any, *, drop_last: bool = False, per_host: bool | None = None) -> int:
         per_host = self._per_host(per_host)
@@ -142,7 +145,7 @@ class Job:
         share = Share.of(self._peers, self._peers.gather(size_of(dataset)), per_host=self._per_host(per_host))
         order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
         feed = Feed(self.seed, share, order, group_by)
-        kept = TrainingState(state or {}, self._precision.scaler, self._say)
+        kept = TrainingState(state or {}, self._scaler, self._say)
         if kept and self._reader and self._has_kept_state:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
@@ -201,8 +204,7 @@ class Job:
             BatchRequest(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
             for start in indices[::batch_size][share.rank :: share.size]
         )
-        with loading(dataset, requests, collate, workers, self.device) as batches:
-            yield from batches
+        yield from load_batches(dataset, requests, collate, workers, self.device)
 
     def sum(self, **totals: Any) -> dict[str, float]:
         """Adds up each number over the ranks, in double precision."""

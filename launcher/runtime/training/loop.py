@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
@@ -22,7 +22,7 @@ from launcher.runtime.checkpoints.tensors.restored import Restored, files_needed
 from launcher.runtime.checkpoints.tensors.saver import Saver
 from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
 from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
-from launcher.runtime.training.data.batches import Collate, loading
+from launcher.runtime.training.data.batches import Collate, load_batches
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import Cursor
 from launcher.runtime.training.drill import Drill
@@ -86,7 +86,7 @@ class Loop:
         self.peers.say(format_event(begun))
         meter = ThroughputMeter(self.peers.say, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
-        with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
+        with self._noting_sigterm(), closing(load_batches(dataset, requests, collate, workers, self.device)) as batches:
             timed = meter.timing(batches)
             try:
                 for planned in islice(order.steps(start), end - start.step):
@@ -245,8 +245,7 @@ class Loop:
         self._job_start = facts["job_start"] if self.job_name and facts["job"] == self.job_name else cursor.step
         say(f"Resuming from step {cursor.step}: epoch {cursor.epoch}, sample {cursor.offset}.")
         self.state.restore(checkpoint, self.device)
-        changed = {name: now for name, now in self._shape().items() if facts[name] != now}
-        if changed:
+        if changed := {name: now for name, now in self._shape().items() if facts[name] != now}:
             if changed.keys() & {"global_batch", "drop_last"}:
                 effect = "The position is kept in samples, and the steps from here differ from an undisturbed run's."
             elif "device_batch" in changed:
@@ -261,7 +260,7 @@ class Loop:
 
 def _checked_files(trained: list[str], drill: Drill, step: int, snapshot: Snapshot) -> Streams:
     check_weights(step, snapshot.copies(trained))
-    for stream in snapshot.files().items():
+    for stream in snapshot.files():
         yield stream
         drill.while_saving(step)
 

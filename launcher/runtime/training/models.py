@@ -36,7 +36,10 @@ def replicate(
 
 
 def _use_up_warning(device: torch.device) -> None:
-    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do."""
+    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do.
+
+    No Python filter reaches that warning, and as a rank's last words on stderr it would be quoted as why it failed.
+    """
     stand_in = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as stderr, torch.enable_grad():
         os.dup2(nowhere.fileno(), 2)

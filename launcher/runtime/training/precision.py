@@ -1,4 +1,4 @@
-"""Mixed precision."""
+"""The names of the precisions that a script may ask for."""
 
 from __future__ import annotations
 
@@ -12,15 +12,3 @@ def dtype_named(name: str | torch.dtype, what: str) -> torch.dtype:
     if dtype is None:
         raise ValueError(f"{what} is {name!r}. Use one of {', '.join(_DTYPES)}.")
     return dtype
-
-
-class Precision:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._dtype = dtype_named(name, "precision")
-        self._device_type = device.type
-        self.scaler = torch.amp.GradScaler(device.type) if self._dtype == torch.float16 else None
-
-    def autocast(self) -> torch.autocast:
-        if self._dtype == torch.float32:
-            return torch.autocast(self._device_type, enabled=False)
-        return torch.autocast(self._device_type, self._dtype)

@@ -19,7 +19,7 @@ from launcher.runtime.training.batch_settings import merge_scaling
 from launcher.runtime.training.cluster import DistributedEnv, find_distributed_env
 from launcher.runtime.training.job import Job
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.precision import Precision
+from launcher.runtime.training.precision import dtype_named
 from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 
@@ -49,13 +49,13 @@ def init(
     record = JobRecord.from_json(layout.record.read_bytes()) if layout.record.exists() else None
     cluster = find_distributed_env(os.environ)
     device = _take_device(cluster)
-    chosen_precision = Precision(precision, device)
+    dtype = dtype_named(precision, "precision")
     _join(cluster, device)
     # Local hosts share one name, so the launcher's own idea of the host counts too.
     peers = Peers.meet(" ".join([socket.gethostname(), *map(str, map(os.getenv, ("SM_CURRENT_HOST", "GROUP_RANK")))]))
     spec_scaling = record.settings.scaling if record else {}
     settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, peers.say)
-    job = Job(int(seed), device, cluster.local_rank, peers, chosen_precision, settings, record)
+    job = Job(int(seed), device, cluster.local_rank, peers, dtype, settings, record)
     reseed(job.seed, "start")
     _started = job, arguments
     return job

@@ -75,7 +75,7 @@ def test_pruning_is_bounded_and_never_takes_a_milestone_or_the_newest_stored(kee
 
 
 def write(snapshot, folder):
-    for name, pieces in snapshot.files().items():
+    for name, pieces in snapshot.files():
         (folder / name).write_bytes(b"".join(pieces))
     return Restored(folder, "", None)
 

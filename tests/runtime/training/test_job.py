@@ -3,13 +3,14 @@
 import json
 import math
 import tarfile
+from contextlib import closing
 
 import pytest
 import safetensors.torch
 import torch
 
 from launcher import runtime
-from launcher.runtime.training.data.batches import BatchRequest, loading
+from launcher.runtime.training.data.batches import BatchRequest, load_batches
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.weights import load_weights
 from tests.support.ranks import run_source
@@ -292,7 +293,7 @@ def test_batches_copied_on_a_side_stream_arrive_whole_behind_a_busy_gpu():
     device, rows = torch.device("cuda", 0), torch.arange(64.0)[:, None].repeat(1, 2**18)
     requests = [BatchRequest([index], (0,), (0,)) for index in range(len(rows))]
     means = []
-    with loading(rows, requests, None, 2, device) as batches:
+    with closing(load_batches(rows, requests, None, 2, device)) as batches:
         for batch in batches:
             torch.cuda._sleep(10_000_000)
             means.append(batch.mean())

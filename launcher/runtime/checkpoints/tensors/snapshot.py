@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -67,14 +67,12 @@ class Snapshot:
         held = self._common | self._shards
         return {path: held[path] for path in paths if path in held}
 
-    def files(self) -> dict[str, Iterable[bytes | memoryview]]:
-        files: dict[str, Iterable[bytes | memoryview]] = {}
+    def files(self) -> Iterator[tuple[str, Iterable[bytes | memoryview]]]:
         if self._shards:
-            files[shard_file(self._rank)] = serialized(self._shards)
+            yield shard_file(self._rank), serialized(self._shards)
         if self._rank == 0:
-            files[TENSOR_FILE] = serialized(self._common)
-            files[STATE_FILE] = [json.dumps(self._document, separators=(",", ":")).encode()]
-        return files
+            yield TENSOR_FILE, serialized(self._common)
+            yield STATE_FILE, [json.dumps(self._document, separators=(",", ":")).encode()]
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:

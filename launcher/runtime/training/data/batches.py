@@ -7,7 +7,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,14 +34,11 @@ def size_of(dataset: Any) -> int:
     return len(dataset)
 
 
-def loading(
+def load_batches(
     dataset: Any, requests: Iterable[BatchRequest], collate: Collate | None, workers: int, device: torch.device
-) -> closing[Generator[Any, None, None]]:
-    """One batch for each request, on the device. The workers end with the `with` block."""
-    return closing(_load(_Batches(dataset, collate or default_collate), requests, workers, device))
-
-
-def _load(source: Any, requests: Any, workers: int, device: torch.device) -> Generator[Any, None, None]:
+) -> Generator[Any, None, None]:
+    """One batch for each request, on the device. The workers end when the generator is closed."""
+    source: Any = _Batches(dataset, collate or default_collate)
     loaded: Iterable[Any] = (source[request] for request in requests)
     if workers:
         loaded = DataLoader(
