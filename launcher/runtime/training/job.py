@@ -20,18 +20,17 @@ from launcher.contract.lines import format_metrics
 from launcher.contract.record import JobRecord
 from launcher.contract.scaling import resolve_scaling
 from launcher.runtime.checkpoints.place import FOLDER_VARIABLE, find_place
+from launcher.runtime.checkpoints.reader import CheckpointReader
 from launcher.runtime.training import channels, models, weights
-from launcher.runtime.training.batches import Collate, Request, loading, size_of
 from launcher.runtime.training.best import Best
-from launcher.runtime.training.feed import Feed, Share, plan_order
-from launcher.runtime.training.loop import Course, Loop
+from launcher.runtime.training.data.batches import BatchRequest, Collate, load_batches, size_of
+from launcher.runtime.training.data.feed import Feed, Share, plan_order
+from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.precision import Precision, dtype_named
-from launcher.runtime.training.report import Report
-from launcher.runtime.training.restore import History
-from launcher.runtime.training.state import State
+from launcher.runtime.training.precision import dtype_named
+from launcher.runtime.training.state import TrainingState
 from launcher.runtime.training.step import Step
-from launcher.runtime.training.vote import Wish
+from launcher.runtime.training.vote import Action
 
 _T = TypeVar("_T")
 
@@ -45,7 +44,7 @@ class Job:
         device: torch.device,
         local_rank: int,
         peers: Peers,
-        precision: Precision,
+        dtype: torch.dtype,
         scaling: Mapping[str, Any],
         record: JobRecord | None,
     ) -> None:
@@ -54,13 +53,14 @@ class Job:
         self.scaling = resolve_scaling(scaling, peers.size)
         self.hyperparameters: dict[str, Any] = json.loads(os.environ.get("SM_HPS", "{}"))
         self.channels = channels.find(os.environ)
-        self._peers, self._precision, self._scaling_settings = peers, precision, scaling
+        self._peers, self._dtype, self._scaling_settings = peers, dtype, scaling
+        self._scaler = torch.amp.GradScaler(device.type) if dtype == torch.float16 else None
         self._name = record.name if record else None
-        self._say = Report(peers.rank).say
+        self._say = peers.say
         place = find_place(Layout.current(), record)
         self.checkpoint_dir = place.folder if place else None
-        self._history = History.read(place, peers) if place else None
-        self.resuming = self._history is not None and self._history.has_begun
+        self._reader = CheckpointReader(place, peers) if place else None
+        self.resuming = self._reader is not None and self._reader.has_begun
         self._replicas: list[DistributedDataParallel] = []
         self._loop: Loop | None = None
         self._has_kept_state = False
@@ -116,7 +116,9 @@ class Job:
 
     def autocast(self) -> torch.autocast:
         """For the forward pass and the loss, in the precision given to `init`."""
-        return self._precision.autocast()
+        if self._dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self._dtype)
 
     def steps_per_epoch(self, dataset: Any, *, drop_last: bool = False, per_host: bool | None = None) -> int:
         per_host = self._per_host(per_host)
@@ -139,12 +141,12 @@ class Job:
         per_host: bool | None = None,
     ) -> Iterator[Step]:
         """Restores `state` from the newest whole checkpoint, then yields the optimizer steps that are left."""
-        course = Course(epochs, steps, pause_after)
+        length = RunLength(epochs, steps, pause_after)
         share = Share.of(self._peers, self._peers.gather(size_of(dataset)), per_host=self._per_host(per_host))
         order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
         feed = Feed(self.seed, share, order, group_by)
-        kept = State(state or {}, self._precision.scaler, self._say)
-        if kept and self._history and self._has_kept_state:
+        kept = TrainingState(state or {}, self._scaler, self._say)
+        if kept and self._reader and self._has_kept_state:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
         self._describe(share, kept)
@@ -154,17 +156,14 @@ class Job:
                 self._say(f"Loading {source} after all: it is for a model that is not in `state`.")
                 self.load_weights(model, source, strict)
         self._loop = Loop(
-            seed=self.seed,
             job_name=self._name,
             device=self.device,
             peers=self._peers,
             replicas=self._replicas,
-            scaler=self._precision.scaler,
-            history=self._history if kept else None,
+            reader=self._reader if kept else None,
             state=kept,
             feed=feed,
-            course=course,
-            grouped=group_by is not None,
+            length=length,
         )
         running = self._loop.run(dataset, collate, workers)
         atexit.register(_close, weakref.ref(running))
@@ -173,7 +172,7 @@ class Job:
     def stop(self) -> None:
         """Ends the loop for good, on all ranks at one step, and goes on to the code after it. Any rank may call."""
         if self._loop:
-            self._loop.wishes |= Wish.STOP
+            self._loop.requested |= Action.STOP
 
     def evaluating(self, model: nn.Module) -> AbstractContextManager[Any]:
         """Gives the unwrapped model in eval mode, without gradients, and with rank 0's buffers."""
@@ -202,11 +201,10 @@ class Job:
         indices, seed = range(len(dataset)), (self.seed, "evaluation", share.part)
         # Whole batches are dealt, so that what a batch holds, and its padding, is the same at any world size.
         requests = (
-            Request(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
+            BatchRequest(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
             for start in indices[::batch_size][share.rank :: share.size]
         )
-        with loading(dataset, requests, collate, workers, self.device) as batches:
-            yield from batches
+        yield from load_batches(dataset, requests, collate, workers, self.device)
 
     def sum(self, **totals: Any) -> dict[str, float]:
         """Adds up each number over the ranks, in double precision."""
@@ -239,7 +237,7 @@ class Job:
     def _per_host(self, per_host: bool | None) -> bool:
         return any(channels.sharded(os.environ)) if per_host is None else per_host
 
-    def _describe(self, share: Share, state: State) -> None:
+    def _describe(self, share: Share, state: TrainingState) -> None:
         scaling, processes = self.scaling, f"{self.world_size} process{'es' if self.world_size > 1 else ''}"
         self._say(
             f"Training on {processes} ({self.device.type}): global batch {scaling.global_batch}, "
@@ -252,7 +250,7 @@ class Job:
             )
         if not state:
             self._say("No checkpoints: job.loop was given no `state`.")
-        elif not self._history:
+        elif not self._reader:
             self._say(f"No checkpoints: set {FOLDER_VARIABLE} to keep them.")
 
 

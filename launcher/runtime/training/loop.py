@@ -5,34 +5,39 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.contract.events import LoopEvent
+from launcher.contract.events import LoopEvent, format_event
 from launcher.contract.layout import STOPPED_EXIT_CODE
-from launcher.runtime.training.batches import Collate, loading
+from launcher.contract.manifest import step_of
+from launcher.runtime.checkpoints.reader import CheckpointReader
+from launcher.runtime.checkpoints.tensors.restored import Restored, files_needed
+from launcher.runtime.checkpoints.tensors.saver import Saver
+from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
+from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
+from launcher.runtime.training.data.batches import Collate, load_batches
+from launcher.runtime.training.data.feed import Feed
+from launcher.runtime.training.data.order import Cursor
 from launcher.runtime.training.drill import Drill
-from launcher.runtime.training.feed import Feed
-from launcher.runtime.training.finite import LossGuard
-from launcher.runtime.training.order import Cursor, PlannedStep
+from launcher.runtime.training.finite import LossGuard, check_weights
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.progress import Progress
-from launcher.runtime.training.report import Report, tell_supervisor
-from launcher.runtime.training.restore import History, Restored
-from launcher.runtime.training.saver import Saver
+from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
-from launcher.runtime.training.state import State
-from launcher.runtime.training.step import Step, Workbench
-from launcher.runtime.training.vote import Vote, Wish
+from launcher.runtime.training.state import TrainingState
+from launcher.runtime.training.step import Step, StepContext
+from launcher.runtime.training.throughput import ThroughputMeter
+from launcher.runtime.training.vote import Action, Vote
 
 
 @dataclass(frozen=True)
-class Course:
+class RunLength:
     """The run's length. Either `epochs` or `steps` is given."""
 
     epochs: int | None
@@ -49,125 +54,121 @@ class Course:
 
 @dataclass
 class Loop:
-    seed: int
     job_name: str | None
     device: torch.device
     peers: Peers
     replicas: Sequence[DistributedDataParallel]
-    scaler: torch.amp.GradScaler | None
-    history: History | None  # None: no checkpoints
-    state: State
+    reader: CheckpointReader | None  # None: no checkpoints
+    state: TrainingState
     feed: Feed
-    course: Course
-    grouped: bool
-
-    step: int = field(default=0, init=False)  # steps finished, counting the one in progress
-    wishes: Wish = field(default=Wish.NONE, init=False)
-    evaluated: bool = field(default=False, init=False)
+    length: RunLength
 
     def __post_init__(self) -> None:
-        self._report = Report(self.peers.rank)
+        self.step = 0  # steps finished, counting the one in progress
+        self.requested = Action.NONE
+        self.evaluated = False
         self._cursor = Cursor()
         self._job_start = 0
         self._stopped = self._signalled = self._warned = False
-        self._guard = LossGuard(float16=self.scaler is not None)
-        self._drill = Drill(self.peers.rank)
+        self._guard = LossGuard(float16=self.state.scaler is not None)
+        self._drill = Drill(self.peers)
         self._vote = Vote(self.peers)
         self._saver: Saver | None = None
 
     def run(self, dataset: Any, collate: Collate | None, workers: int) -> Iterator[Step]:
         tell_supervisor("loop")
-        if self.history:
-            self._resume(self.history)
+        if self.reader:
+            self._resume(self.reader)
         start, order = self._cursor, self.feed.order
-        total, end = self._length()
+        total, end = self._bounds()
         self.step = start.step
-        self._report.event(LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0))
-        progress = Progress(self._report, start.step, total)
+        begun = LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0)
+        self.peers.say(format_event(begun))
+        meter = ThroughputMeter(self.peers.say, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
-        with self._noting_sigterm(), loading(dataset, requests, collate, workers, self.device) as batches:
-            bench = Workbench(self.seed, self.peers, self.feed, progress.timing(batches), self.replicas, self.scaler)
+        with self._noting_sigterm(), closing(load_batches(dataset, requests, collate, workers, self.device)) as batches:
+            timed = meter.timing(batches)
             try:
                 for planned in islice(order.steps(start), end - start.step):
                     self._set_learning_rates(planned.start)
-                    step, self.step = Step(planned, bench), planned.end.step
-                    yield step
-                    if self._conclude(step, planned, progress, last=self.step == end) & (Wish.STOP | Wish.LEAVE):
+                    context = StepContext(planned, self.peers, self.feed, timed, self.replicas, self.state.scaler)
+                    self.step = planned.end.step
+                    yield Step(context)
+                    if self._conclude(context, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
                         break
             finally:
                 # After a break or an error, maybe on this rank alone, the save in progress is good: let it finish.
                 if self._saver:
                     self._saver.wait()
-            progress.tell()
+            meter.tell(self.step)
             unfinished = self.step < total and not self._stopped
             if self._saver:
-                self._saver.flush()
+                self._saver.writer.flush()
                 if unfinished:
-                    self._saver.await_agent()
+                    self._await_agent(self._saver)
             # A signal that came during the last save must not be lost, or the job would run on into the SIGKILL.
             if any(self.peers.gather(self._signalled)):
                 if self._saver and not unfinished:
-                    self._saver.await_agent()
-                self._report.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
+                    self._await_agent(self._saver)
+                self.peers.say(f"Stopping after {self.step} steps" + (", all saved." if self._saver else "."))
                 raise SystemExit(STOPPED_EXIT_CODE)
         if unfinished:
-            self._report.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
-        reseed(self.seed, "end")
+            self.peers.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
+        reseed(self.feed.seed, "end")
 
     @property
     def _global_batch(self) -> int:
         return self.feed.order.global_batch * len(self.feed.share.sizes)
 
-    def _length(self) -> tuple[int, int]:
+    def _bounds(self) -> tuple[int, int]:
         """The steps of the whole run, and the step at which this job leaves the loop."""
-        done, course = self._cursor.step, self.course
-        total = (
-            course.steps
-            if course.steps is not None
-            else done + self.feed.order.steps_left(self._cursor, course.epochs or 0)
-        )
-        end = total if course.pause_after is None else min(total, self._job_start + course.pause_after)
+        done, length = self._cursor.step, self.length
+        total = length.steps
+        if total is None:
+            total = done + self.feed.order.steps_left(self._cursor, length.epochs or 0)
+        end = total if length.pause_after is None else min(total, self._job_start + length.pause_after)
         return total, done if self._stopped else max(done, end)
 
     def _set_learning_rates(self, cursor: Cursor) -> None:
         # A curve that is laid out in epochs has to follow the samples when a resume changes the batch.
-        position = cursor.step if self.course.epochs is None else self.feed.order.position(cursor)
+        position = cursor.step if self.length.epochs is None else self.feed.order.position(cursor)
         for schedule in self.state.schedules:
             schedule.apply(position)
 
-    def _conclude(self, step: Step, planned: PlannedStep, progress: Progress, *, last: bool) -> Wish:
-        saver, self._cursor = self._saver, planned.end
-        loss, milestone = step._finish()
-        if loss is not None:
-            self._guard.note(step.index, loss)
+    def _conclude(self, context: StepContext, meter: ThroughputMeter, *, last: bool) -> Action:
+        saver, planned = self._saver, context.planned
+        self._cursor = planned.end
+        context.finish()
+        if context.own_loss is not None:
+            self._guard.note(planned.start.step, context.own_loss)
         elif self.state.trained and len(planned.micro_batches) > 1 and not self._warned:
             self._warned = True
-            self._report.say(
-                f"Warning: step {step.index} did not call step.backward(loss). loss.backward() does not weight the "
-                "micro-batches, so its gradient depends on the number of ranks."
+            self.peers.say(
+                f"Warning: step {planned.start.step} did not call step.backward(loss). loss.backward() does not weight "
+                "the micro-batches, so its gradient depends on the number of ranks."
             )
-        progress.count(planned.samples * len(self.feed.share.sizes))
-        if progress.due:
+        meter.count(planned.samples * len(self.feed.share.sizes))
+        if meter.due:
             self._guard.check()
-            progress.tell()
+            meter.tell(self.step)
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
-        decision = self._agree(milestone=milestone, landmark=last or planned.ends_epoch or self.evaluated)
-        self._stopped = Wish.STOP in decision
+        decision = self._agree(milestone=context.milestone, landmark=last or planned.ends_epoch or self.evaluated)
+        self._stopped = Action.STOP in decision
         if saver and (decision or last):
-            saver.save(self.step, self._facts(), milestone=Wish.MILESTONE in decision)
+            saver.save(self.step, self._facts(), self.state.capture, milestone=Action.MILESTONE in decision)
         return decision
 
-    def _agree(self, *, milestone: bool, landmark: bool) -> Wish:
-        saver, mine = self._saver, self.wishes
-        self.wishes, self.evaluated = Wish.NONE, False
+    def _agree(self, *, milestone: bool, landmark: bool) -> Action:
+        saver, mine = self._saver, self.requested
+        self.requested, self.evaluated = Action.NONE, False
         if saver:
             saver.check()
-            if saver.falls_on(self.step) or saver.overdue:
-                mine |= Wish.SAVE
+            if saver.due(self.step):
+                mine |= Action.SAVE
         if milestone:
-            mine |= Wish.MILESTONE
+            mine |= Action.MILESTONE
         if self._signalled:
-            mine |= Wish.LEAVE
+            mine |= Action.LEAVE
         # No save can follow unless every rank passes this check first, as one that fails casts no vote.
         if mine or landmark or self._vote.outstanding():
             self._guard.check()
@@ -202,7 +203,8 @@ class Loop:
 
     def _identity(self) -> dict[str, Any]:
         """What the order of the samples rests on, and so cannot change."""
-        return {"seed": self.seed, "dataset_size": sorted(self.feed.share.sizes), "group_by": self.grouped}
+        feed = self.feed
+        return {"seed": feed.seed, "dataset_size": sorted(feed.share.sizes), "group_by": feed.keys is not None}
 
     def _shape(self) -> dict[str, Any]:
         order = self.feed.order
@@ -214,15 +216,27 @@ class Loop:
             "threads": torch.get_num_threads(),
         }
 
-    def _resume(self, history: History) -> None:
+    def _resume(self, reader: CheckpointReader) -> None:
         self.state.rehearse()
-        if checkpoint := history.restore(self.state.mesh, self._report.say):
-            self._take_up(checkpoint)
-        history.discard_downloads()
-        self._saver = Saver(history, self.state, self._drill)
+        peers, place, mesh = self.peers, reader.place, self.state.mesh
+        # A model that is not sharded needs every row, as a single rank would.
+        ranks, world_size = (peers.neighbours, peers.size) if mesh else ([0], 1)
+        if folder := reader.restore(lambda folder, _: files_needed(folder, ranks, world_size)):
+            self._take_up(Restored(folder, f"step {step_of(folder.name)} in {place}", mesh))
+        reader.discard_downloads()
+        # Unless the model is sharded, rank 0 writes alone.
+        writer = CheckpointWriter(place, peers.another_line() if mesh else Peers(), reader.found)
+        writes = bool(mesh) or peers.rank == 0
+        streams = partial(_checked_files, self.state.trained, self._drill)
+        self._saver = Saver(place.settings, peers, writer, writes, streams, lambda: tell_supervisor("saved"))
+
+    def _await_agent(self, saver: Saver) -> None:
+        """One host's exit ends the others, so all wait."""
+        saver.writer.await_agent()
+        self.peers.barrier()
 
     def _take_up(self, checkpoint: Restored) -> None:
-        facts, say = checkpoint.facts, self._report.say
+        facts, say = checkpoint.facts, self.peers.say
         for name, now in self._identity().items():
             if facts[name] != now:
                 raise checkpoint.mismatch(f"its {name} is {_shown(facts[name])} and this job's is {_shown(now)}")
@@ -231,8 +245,7 @@ class Loop:
         self._job_start = facts["job_start"] if self.job_name and facts["job"] == self.job_name else cursor.step
         say(f"Resuming from step {cursor.step}: epoch {cursor.epoch}, sample {cursor.offset}.")
         self.state.restore(checkpoint, self.device)
-        changed = {name: now for name, now in self._shape().items() if facts[name] != now}
-        if changed:
+        if changed := {name: now for name, now in self._shape().items() if facts[name] != now}:
             if changed.keys() & {"global_batch", "drop_last"}:
                 effect = "The position is kept in samples, and the steps from here differ from an undisturbed run's."
             elif "device_batch" in changed:
@@ -243,6 +256,13 @@ class Loop:
         if self._stopped:
             say("The script had called job.stop(), so no step is left.")
         self._set_learning_rates(cursor)
+
+
+def _checked_files(trained: list[str], drill: Drill, step: int, snapshot: Snapshot) -> Streams:
+    check_weights(step, snapshot.copies(trained))
+    for stream in snapshot.files():
+        yield stream
+        drill.while_saving(step)
 
 
 def _shown(value: Any) -> str:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.storage import replacing
-from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
 
 
 def replicate(
@@ -36,7 +36,10 @@ def replicate(
 
 
 def _use_up_warning(device: torch.device) -> None:
-    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do."""
+    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do.
+
+    No Python filter reaches that warning, and as a rank's last words on stderr it would be quoted as why it failed.
+    """
     stand_in = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as stderr, torch.enable_grad():
         os.dup2(nowhere.fileno(), 2)
@@ -85,11 +88,10 @@ def shard(model: nn.Module, device: torch.device, units: Iterable[type], reduce_
 
 def unwrap(model: Any) -> Any:
     """Takes off DDP and torch.compile, whose prefixes would tie saved names to how the model was run."""
-    while isinstance(model, DistributedDataParallel) or (
-        isinstance(model, nn.Module) and "_orig_mod" in model._modules
-    ):
-        model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod
-    return model
+    if isinstance(model, DistributedDataParallel):
+        return unwrap(model.module)
+    children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
+    return unwrap(children["_orig_mod"]) if "_orig_mod" in children else model
 
 
 @contextmanager

@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from launcher.contract.manifest import CheckpointError
-from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors import tree
+from launcher.runtime.checkpoints.tensors.restored import Restored
+from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
 from launcher.runtime.training.models import differences, unwrap
-from launcher.runtime.training.restore import Restored
 from launcher.runtime.training.retune import retune, setup_of
 from launcher.runtime.training.schedule import Schedule
 
@@ -22,7 +22,7 @@ _SCALER = "@scaler"
 _SETUP = "@setup"
 
 
-class State:
+class TrainingState:
     def __init__(self, holders: Mapping[str, Any], scaler: Any, say: Callable[[str], None]) -> None:
         for name, holder in holders.items():
             if not isinstance(name, str) or name.startswith("@"):
@@ -33,7 +33,7 @@ class State:
                     "Pass the object itself, not its state."
                 )
         self._holders = {name: unwrap(holder) for name, holder in holders.items()}
-        self._scaler, self._say = scaler, say
+        self.scaler, self._say = scaler, say
         self._setup = {name: setup_of(holder) for name, holder in self._holders.items()}
         self.schedules = list(self._all(Schedule).values())
         parameters = {
@@ -62,7 +62,7 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         states = {name: holder.state_dict() for name, holder in self._holders.items()}
-        return {**states, _SETUP: self._setup, _SCALER: self._scaler.state_dict() if self._scaler else None}
+        return {**states, _SETUP: self._setup, _SCALER: self.scaler.state_dict() if self.scaler else None}
 
     def rehearse(self) -> None:
         """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
@@ -102,9 +102,7 @@ class State:
             except (RuntimeError, ValueError, KeyError) as error:
                 found = differences(holder.state_dict(), state) if isinstance(holder, nn.Module) else None
                 raise checkpoint.mismatch(f"state[{name!r}] does not fit it: {found or error}") from error
-        if self._scaler and scaler:
-            self._scaler.load_state_dict(scaler)
-        elif self._scaler or scaler:
-            self._say(
-                f"The precision changed {'to' if self._scaler else 'from'} float16, which takes effect from here."
-            )
+        if self.scaler and scaler:
+            self.scaler.load_state_dict(scaler)
+        elif self.scaler or scaler:
+            self._say(f"The precision changed {'to' if self.scaler else 'from'} float16, which takes effect from here.")

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from launcher.contract.events import ProgressEvent
-from launcher.runtime.training.report import Report
+from launcher.contract.events import ProgressEvent, format_event
 
 _INTERVAL_SECONDS = 10
 
 
-class Progress:
-    def __init__(self, report: Report, step: int, total: int) -> None:
-        self._report, self._step, self._total = report, step, total
+class ThroughputMeter:
+    def __init__(self, say: Callable[[str], None], total: int) -> None:
+        self._say, self._total = say, total
         self._restart()
 
     def _restart(self) -> None:
@@ -32,7 +31,6 @@ class Progress:
             start = time.perf_counter()
 
     def count(self, samples: int) -> None:
-        self._step += 1
         self._steps += 1
         self._samples += samples
 
@@ -40,18 +38,18 @@ class Progress:
     def due(self) -> bool:
         return time.perf_counter() - self._since >= _INTERVAL_SECONDS
 
-    def tell(self) -> None:
+    def tell(self, step: int) -> None:
         if self._steps:
             seconds = time.perf_counter() - self._since
             event = ProgressEvent(
-                step=self._step,
+                step=step,
                 total=self._total,
                 samples_per_second=round(self._samples / seconds, 3),
                 steps_per_second=round(self._steps / seconds, 5),
                 data_wait=round(self._waited / seconds, 3),
                 gpu=_gpu_use(),
             )
-            self._report.event(event)
+            self._say(format_event(event))
             self._restart()
 
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from launcher.contract.manifest import STATE_FILE, TENSOR_FILE, shard_file
-from launcher.runtime.checkpoints import tree
-from launcher.runtime.checkpoints.tensorfile import DTYPE_NAMES, serialized
+from launcher.runtime.checkpoints.tensors import tree
+from launcher.runtime.checkpoints.tensors.tensorfile import DTYPE_NAMES, serialized
+
+STATE_FILE = "state.json"
+TENSOR_FILE = "tensors.safetensors"
+
+
+def shard_file(rank: int) -> str:
+    return f"shard-{rank:05d}.safetensors"
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -61,14 +67,12 @@ class Snapshot:
         held = self._common | self._shards
         return {path: held[path] for path in paths if path in held}
 
-    def files(self) -> dict[str, Iterable[bytes | memoryview]]:
-        files: dict[str, Iterable[bytes | memoryview]] = {}
+    def files(self) -> Iterator[tuple[str, Iterable[bytes | memoryview]]]:
         if self._shards:
-            files[shard_file(self._rank)] = serialized(self._shards)
+            yield shard_file(self._rank), serialized(self._shards)
         if self._rank == 0:
-            files[TENSOR_FILE] = serialized(self._common)
-            files[STATE_FILE] = [json.dumps(self._document, separators=(",", ":")).encode()]
-        return files
+            yield TENSOR_FILE, serialized(self._common)
+            yield STATE_FILE, [json.dumps(self._document, separators=(",", ":")).encode()]
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
