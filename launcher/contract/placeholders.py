@@ -48,12 +48,10 @@ def substitute(text: str, lookup: Callable[[str], Any], *, final: bool) -> Any:
     return value_of(whole) if whole else _TOKEN.sub(lambda token: str(value_of(token)), text)
 
 
-def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    """Applies `change` to every string value in nested lists and mappings."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
+def map_leaves(value: Any, change: Callable[[Any, str], Any], path: tuple[str | int, ...] = ()) -> Any:
+    """A copy with `change` applied to every text, which is told its key."""
     if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
-    return value
+        return {key: map_leaves(item, change, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
+    return change(path, value) if isinstance(value, str) else value

@@ -37,17 +37,16 @@ def make_plan(spec: JobSpec, code: Code, context: Context) -> Plan:
         check_cloud(spec, walk, code, context, findings)
         findings.problems += distribution_problems(spec)
     elif world_size:
-        check_scaling(spec, cluster, world_size, findings, may_idle=context.run is not None)
+        check_scaling(spec, cluster, world_size, findings, may_idle=context.parent is not None)
 
-    run = context.run or context.name
     record = JobRecord(
         name=context.name,
-        run=run,
-        parent=context.parent,
+        run=context.parent.run if context.parent else context.name,
+        parent=context.parent.name if context.parent else None,
         choice=context.choice,
         choices=for_record(walk),
         code=code,
-        settings=_settings(choice.spec, run, context),
+        settings=_settings(choice.spec, context),
         spec=spec.to_dict(),
         bundle_uri=context.locations.bundle(code.sha256),
         image=context.image or _image(choice.spec, context, findings),
@@ -100,10 +99,11 @@ def _with_input_uris(spec: JobSpec, context: Context, findings: Findings) -> Job
     return spec.model_copy(update={"inputs": inputs})
 
 
-def _settings(spec: JobSpec, run: str, context: Context) -> Settings:
+def _settings(spec: JobSpec, context: Context) -> Settings:
     own_uri = None if context.locations.is_local else spec.checkpoints.uri
+    earlier_uri = context.parent and context.parent.settings.checkpoints.uri
     # Without the slash, the prefix runs/a would also take in runs/ab.
-    uri = (context.checkpoint_uri or own_uri or context.locations.checkpoints(run)).rstrip("/") + "/"
+    uri = (earlier_uri or own_uri or context.locations.checkpoints(context.name)).rstrip("/") + "/"
     processes = spec.resources.processes_per_host
     return Settings(
         distribution=spec.distribution,

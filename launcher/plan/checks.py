@@ -106,7 +106,7 @@ def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context,
         for cluster in choice.clusters:
             _check_instance(spec, cluster, findings)
             if per_host := processes_per_host(spec, cluster.instance_type):
-                may_idle = len(cluster.key) > 1 or context.run is not None
+                may_idle = len(cluster.key) > 1 or context.parent is not None
                 check_scaling(choice.spec, cluster, per_host * cluster.instance_count, findings, may_idle=may_idle)
     if len(walk) == 1 and walk[0].wait and not aws_limits_the_wait(walk[0]):
         message = "AWS enforces this only for on-demand accelerated instances, from 30m up. On spot, set spot.max_wait."

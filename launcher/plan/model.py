@@ -24,9 +24,7 @@ class Context:
     input_uris: Mapping[str, str] = field(default_factory=dict)  # channel -> where its local files were uploaded
     hourly_prices: Mapping[str, float] = field(default_factory=dict)  # instance type -> dollars, where known
     local_gpus: int = 0  # on each host of a local cluster
-    run: str | None = None  # these three continue an earlier job's run
-    parent: str | None = None
-    checkpoint_uri: str | None = None
+    parent: JobRecord | None = None  # of the job that this one continues
     choice: int = 0  # which of choices(spec) to plan; the record keeps it beside the whole spec
     spent: float = 0.0  # dollars of max_cost that earlier choices used
     offline: bool = False  # a preview, with placeholders for what was not looked up

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from launcher.contract.placeholders import map_leaves
 from launcher.errors import Problem, SpecError, UsageError
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import closest, explain, keys_beside
@@ -16,7 +17,7 @@ from launcher.spec.layers import Layer, default_layers, file_layer, merge, overr
 from launcher.spec.model import JobSpec
 from launcher.spec.origins import KeyPath, Origin, Origins
 from launcher.spec.paths import with_absolute_paths
-from launcher.spec.substitute import map_leaves, placeholder_problems, placeholders, with_environment
+from launcher.spec.substitute import placeholder_problems, placeholders, with_environment
 
 Check = Callable[[JobSpec], Sequence[Problem]]
 

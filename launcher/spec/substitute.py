@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from launcher.contract.placeholders import CHANNEL_PREFIX, CONTAINER_NAMES, names_in, substitute
+from launcher.contract.placeholders import CHANNEL_PREFIX, CONTAINER_NAMES, map_leaves, names_in, substitute
 from launcher.errors import Problem, SpecError, UsageError
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import did_you_mean
@@ -21,15 +21,6 @@ Lookup = Callable[[str], str | None]
 CONTAINER_KEYS = ("hyperparameters", "args", "env")
 _LOOKED_UP = re.compile(r"bucket|job:.+\.model|secret:.+")
 _FORMS = "${bucket}, ${env:NAME}, ${job:NAME.model}, ${secret:id#key}, ${channel:NAME}, ${model_dir} and others"
-
-
-def map_leaves(value: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
-    """A copy with `change` applied to every text, which is told its key."""
-    if isinstance(value, dict):
-        return {key: map_leaves(item, change, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
-    return change(path, value) if isinstance(value, str) else value
 
 
 def placeholders(values: Any) -> list[tuple[KeyPath, str]]:

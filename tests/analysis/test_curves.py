@@ -52,7 +52,7 @@ def test_replayed_steps_count_once_without_launchs_supervisor():
     phases = [Phase(name, at) for at, name in enumerate(("Training", "Interrupted", "Downloading", "Training"))]
     log = [LogLine(at, "algo-1", f"metrics: step={step} loss={at}") for at, step in ((0, 1), (0, 2), (4, 2), (4, 3))]
     status = Status("job", "sagemaker", "Completed", phases=phases)
-    job = SimpleNamespace(_record=lambda: None, _metric_regexes=dict, _log=lambda: log, _describe=lambda: status)
+    job = SimpleNamespace(record=None, metric_regexes=dict, lines=lambda: log, describe=lambda: status)
     assert [(point.step, point.value) for point in read_history(job).curves["loss"]] == [(1, 0), (2, 4), (3, 4)]
 
 

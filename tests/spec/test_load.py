@@ -6,11 +6,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.contract.placeholders import map_leaves
 from launcher.errors import SpecError
 from launcher.spec.document import parse
 from launcher.spec.load import load_spec, respec
 from launcher.spec.schema import json_schema
-from launcher.spec.substitute import map_leaves, resolve
+from launcher.spec.substitute import resolve
 from launcher.workflows.prepare import load
 from tests.support.command import REPOSITORY, write_project
 

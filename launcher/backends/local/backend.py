@@ -34,9 +34,11 @@ class LocalBackend(Backend[LocalJob]):
     exact_image: bool = False
 
     def runner(self, spec: JobSpec, code: Code, ran_in: str | None = None) -> Runner:
+        from launcher.backends.local.machine import choose_machine
         from launcher.backends.local.runner import Runner
 
-        return Runner(spec, code, self.account, engine=self.engine, exact_image=self.exact_image, ran_in=ran_in)
+        machine = choose_machine(spec, self.account.for_spec(spec), self.engine, exact_image=self.exact_image)
+        return Runner(spec, code, machine, ran_in)
 
     def start(self, spec: JobSpec, bundle: Bundle, key: str | None = None) -> LocalJob:
         from launcher.spec.load import respec

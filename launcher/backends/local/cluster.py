@@ -10,16 +10,15 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from launcher.aws.account import Account
 from launcher.backends.local.channels import Channel, deliver, fetch_channels
-from launcher.backends.local.engines.base import Engine, LocalHost, host_name
+from launcher.backends.local.engines.base import LocalHost, host_name
 from launcher.backends.local.folder import JobFolder, JobState
 from launcher.backends.local.hardware import THREADS_VARIABLE
 from launcher.backends.local.log import LogWriter
+from launcher.backends.local.machine import Machine
 from launcher.backends.local.mirror import Mirror
 from launcher.backends.local.monitor import HostMonitor, Outcome, Shutdown
 from launcher.backends.local.trees import make_tree, pack_artifacts, resource_config, wipe
@@ -59,29 +58,18 @@ class Disturbance(Protocol):
         """Asked many times a second while the hosts run."""
 
 
-@dataclass(frozen=True)
-class Machine:
-    """How this machine runs a job."""
-
-    engine: Engine
-    threads: int
-    gpus: list[str]
-    gpus_per_host: int
-    exact_image: bool
-
-
 class LocalCluster:
     def __init__(
-        self, plan: Plan, machine: Machine, account: Account, on_line: OnLine | None, disturbance: Disturbance | None
+        self, plan: Plan, machine: Machine, threads: int, on_line: OnLine | None, disturbance: Disturbance | None
     ) -> None:
         self.stop: Shutdown | None = None
-        self._plan, self._machine = plan, machine
-        self._account, self._on_line, self._disturbance = account, on_line, disturbance
+        self._plan, self._machine, self._engine = plan, machine, machine.engine(plan)
+        self._on_line, self._disturbance = on_line, disturbance
         self._folder = JobFolder(plan.name)
         self._store = path_of(plan.record.settings.checkpoints.uri or "")
         self._state = JobState(
-            engine=machine.engine.name,
-            threads=machine.threads,
+            engine=self._engine.name,
+            threads=threads,
             exact_image=machine.exact_image,
             instance_type=plan.record.spec["resources"]["instance_type"],
             instance_count=plan.hosts,
@@ -128,7 +116,7 @@ class LocalCluster:
     def _run_attempts(self, log: LogWriter, lock: int) -> Outcome:
         self._folder.scratch.mkdir(mode=0o700)
         self._enter("Downloading")
-        channels = fetch_channels(self._plan.request, self._folder.downloads, self._account)
+        channels = fetch_channels(self._plan.request, self._folder.downloads, self._machine.account)
         _running.add(self)
         while not self._stop_order():
             outcome = self._run_attempt(channels, log, lock)
@@ -144,12 +132,11 @@ class LocalCluster:
         return Outcome("Stopped")
 
     def _run_attempt(self, channels: list[Channel], log: LogWriter, lock: int) -> Outcome:
-        engine = self._machine.engine
         count, variables = self._disturbance.next_attempt() if self._disturbance else (self._plan.hosts, {})
         hosts = self._make_hosts(count, variables)
         trees = [host.tree for host in hosts]
         for channel in channels:
-            deliver(channel, trees, engine.link)
+            deliver(channel, trees, self._engine.link)
         mirroring = self._restore(trees)
         if self._disturbance:
             self._disturbance.hosts_ready(trees)
@@ -172,7 +159,7 @@ class LocalCluster:
         deadline = began + self._plan.request["StoppingCondition"].get("MaxRuntimeInSeconds", math.inf) - spent
         grace = float(hosts[0].environment.get(GRACE_VARIABLE, DEFAULT_GRACE_SECONDS))
         try:
-            with mirroring, engine.start(hosts, lock) as started:
+            with mirroring, self._engine.start(hosts, lock) as started:
                 attempt = HostMonitor(
                     hosts,
                     started,
@@ -194,17 +181,17 @@ class LocalCluster:
             "TRAINING_JOB_NAME": self._plan.name,
             "TRAINING_JOB_ARN": f"arn:aws:sagemaker:{region}:000000000000:training-job/{self._plan.name}",
             "AWS_REGION": region,
-            THREADS_VARIABLE: str(machine.threads),
+            THREADS_VARIABLE: str(self._state.threads),
             **{name: os.environ[name] for name in [GRACE_VARIABLE] if name in os.environ},
             **request.get("Environment", {}),
             **variables,
         }
-        addresses = [machine.engine.address(index) for index in range(count)]
+        addresses = [self._engine.address(index) for index in range(count)]
         hosts = []
         for index, address in enumerate(addresses):
             tree = Layout(self._folder.hosts / host_name(index))
             make_tree(
-                tree, request, resource_config(address, addresses, self._state.instance_type, machine.engine.interface)
+                tree, request, resource_config(address, addresses, self._state.instance_type, self._engine.interface)
             )
             gpus = machine.gpus[index * machine.gpus_per_host : (index + 1) * machine.gpus_per_host]
             hosts.append(LocalHost(host_name(index), tree, environment, gpus))
@@ -215,7 +202,7 @@ class LocalCluster:
         if "CheckpointConfig" not in self._plan.request:
             return nullcontext()
         folders: list[Path] = [tree.checkpoints for tree in trees]
-        return Mirror(self._store, folders, self._machine.engine.reclaim).running()
+        return Mirror(self._store, folders, self._engine.reclaim).running()
 
     def _stop_order(self) -> Shutdown | None:
         return self.stop or (Shutdown("Stopped") if self._folder.stop_request.exists() else None)

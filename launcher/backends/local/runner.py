@@ -11,10 +11,10 @@ from contextlib import suppress
 from launcher.aws.account import Account
 from launcher.aws.errors import NotSetUp, translated
 from launcher.aws.objects import Objects
-from launcher.backends.local.cluster import Disturbance, LocalCluster, Machine
-from launcher.backends.local.engines.choice import choose_engine, needs_aws, provide_image
-from launcher.backends.local.hardware import THREADS_VARIABLE, gpus_per_host, threads_for
+from launcher.backends.local.cluster import Disturbance, LocalCluster
+from launcher.backends.local.hardware import THREADS_VARIABLE, threads_for
 from launcher.backends.local.job import LocalJob
+from launcher.backends.local.machine import Machine, needs_aws, provide_image
 from launcher.contract.record import Code, JobRecord
 from launcher.contract.storage import path_of, replacing
 from launcher.errors import LaunchError
@@ -33,18 +33,9 @@ logger = logging.getLogger(__name__)
 class Runner:
     """A spec whose engine, image and GPUs are settled, ready to run any number of times."""
 
-    def __init__(
-        self, spec: JobSpec, code: Code, account: Account, *, engine: str, exact_image: bool, ran_in: str | None
-    ) -> None:
-        self._account = account.for_spec(spec)
-        self.spec = spec
-        self.choice = choose_engine(engine, exact_image=exact_image)
-        self._code = code
-        processes = spec.resources.processes_per_host
-        self._gpus_per_host = gpus_per_host(
-            self.choice.gpus, spec.resources.instance_count, processes if isinstance(processes, int) else None
-        )
-        self.image = provide_image(self.spec, self.choice, self._account, gpu=self._gpus_per_host > 0, ran_in=ran_in)
+    def __init__(self, spec: JobSpec, code: Code, machine: Machine, ran_in: str | None) -> None:
+        self.spec, self._code, self._machine = spec, code, machine
+        self.image = provide_image(spec, machine, ran_in)
 
     def plan(self, overrides: Sequence[str] = (), *, name: str | None = None, parent: JobRecord | None = None) -> Plan:
         spec = respec(self.spec, overrides) if overrides else self.spec
@@ -53,10 +44,8 @@ class Runner:
             locations=Locations.in_folder(home()),
             region=self._region(),
             image=self.image,
-            local_gpus=self._gpus_per_host,
-            run=parent.run if parent else None,
-            parent=parent.name if parent else None,
-            checkpoint_uri=parent.settings.checkpoints.uri if parent else None,
+            local_gpus=self._machine.gpus_per_host,
+            parent=parent,
         )
         return make_plan(spec, self._code, context)
 
@@ -74,19 +63,18 @@ class Runner:
         threads = int(in_spec) if in_spec.isdecimal() else threads or threads_for(plan.world_size or 1)
         for warning in plan.warnings:
             logger.warning("%s", warning)
-        gpus = f", {self._gpus_per_host} GPUs on each host" if self._gpus_per_host else ""
+        engine, share = "docker" if self._machine.docker else "process", self._machine.gpus_per_host
+        gpus = f", {share} GPUs on each host" if share else ""
         logger.info(
             "%s: %s engine, %d x %d (hosts x processes), %d thread%s each%s",
-            *(plan.name, self.choice.name, plan.hosts, plan.processes_per_host, threads, "s" * (threads != 1), gpus),
+            *(plan.name, engine, plan.hosts, plan.processes_per_host, threads, "s" * (threads != 1), gpus),
         )
-        engine = self.choice.engine(plan, self._account)
-        machine = Machine(engine, threads, self.choice.gpus, self._gpus_per_host, self.choice.exact_image)
-        LocalCluster(plan, machine, self._account, on_line, disturbance).run()
+        LocalCluster(plan, self._machine, threads, on_line, disturbance).run()
         return LocalJob(plan.name)
 
     def _region(self) -> str:
         """Asking boto3 would cost a third of a second, and fail where no account is set up."""
-        account = self._account
+        account = self._machine.account
         named = account.given_region or account.spec_region or os.environ.get("AWS_DEFAULT_REGION")
         if not named and needs_aws(self.spec.to_dict()):
             with suppress(NotSetUp):

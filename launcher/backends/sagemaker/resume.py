@@ -42,14 +42,9 @@ def continuing(job: SageMakerJob, record: JobRecord, spec: JobSpec, name: str, c
         log.warning("the run's image was built for instances without GPUs, and may not be able to use these.")
     same_image = record.baked or (has, spec.image, spec.distribution) == (had_gpus, before.image, before.distribution)
     locations = Locations(record.bundle_uri.rpartition("/bundles/")[0])
-    return Draft.of(job.account, spec, record.code, name, locations).with_context(
-        image=record.image if same_image else None,
-        baked=record.baked,
-        run=record.run,
-        parent=job.name,
-        checkpoint_uri=record.settings.checkpoints.uri,
-        choice=choice,
-    )
+    draft = Draft.of(job.account, spec, record.code, name, locations)
+    image = record.image if same_image else None
+    return draft.with_context(image=image, baked=record.baked, parent=record, choice=choice)
 
 
 def _say_where_it_starts(job: SageMakerJob, record: JobRecord) -> None:

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote, unquote
 
 from launcher.contract.events import Event, format_event
@@ -71,11 +71,11 @@ class Console:
 class Stream:
     """Turns the bytes of one pipe into lines. With no label they are only remembered."""
 
-    def __init__(self, console: Console, label: str | None) -> None:
+    def __init__(self, console: Console, label: str | None, hides: Callable[[str], bool] = lambda line: False) -> None:
         self.recent: deque[str] = deque(maxlen=60)
         self.fed = False  # since the watchdog last looked
         self._console = console
-        self._label = label
+        self._label, self._hides = label, hides
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._partial = ""
         self._unshown_redraw = ""
@@ -114,7 +114,7 @@ class Stream:
         return [text]
 
     def _emit(self, lines: list[str]) -> None:
-        lines = [_TORCH_LABEL.sub("", line) for line in lines]
+        lines = [_TORCH_LABEL.sub("", line) for line in lines if not self._hides(line)]
         lines = [line[at : at + _LONGEST_LINE] for line in lines for at in range(0, len(line) or 1, _LONGEST_LINE)]
         self.recent.extend(lines)
         if lines and self._label is not None:

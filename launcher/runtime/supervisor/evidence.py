@@ -12,7 +12,7 @@ from launcher.contract.events import Failure
 from launcher.contract.markers import MARKERS
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.outcome import HostEnding
-from launcher.runtime.supervisor.ranks import Rank
+from launcher.runtime.supervisor.ranks import SIGNALS_FOLDER, Rank
 
 _RUNTIME_INIT_SECONDS = 300
 
@@ -21,7 +21,7 @@ class Evidence:
     def __init__(self, host: Host, scratch: Path) -> None:
         self._host = host
         self.scratch = scratch
-        self.signals = scratch / "signals"
+        self.signals = scratch / SIGNALS_FOLDER
         self.signals.mkdir()
         self._restored = _files_in(host.layout.checkpoints)
         self._first_rank_seen: float | None = None

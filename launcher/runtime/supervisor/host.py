@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 from functools import cached_property
-from typing import Any
 
 from launcher.contract import layout as contract
 from launcher.contract.layout import Layout
@@ -31,7 +30,7 @@ class Host:
         self.layout = layout
         self.settings = self.record.settings
         self.channels = {name: config for name, config in channels.items() if name not in contract.HIDDEN_CHANNELS}
-        self.hyperparameters = {name: _decode(text) for name, text in encoded.items()}  # the platform's own too
+        self.hyperparameters = {name: contract.decode_hyperparameter(text) for name, text in encoded.items()}
         self.distributed = self.settings.distribution != "none"
         self.instance_type: str = self.resources.get("current_instance_type", "local")
 
@@ -63,14 +62,6 @@ class Host:
     @cached_property
     def neuron_cores(self) -> int:
         return sum(device.get("nc_count", 0) for device in json.loads(_output_of("neuron-ls", "-j") or "[]"))
-
-
-def _decode(text: str) -> Any:
-    # A tuner sends some values bare.
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _output_of(*command: str) -> str:

@@ -42,7 +42,7 @@ def script_inputs(host: Host, console: Console) -> tuple[list[str], dict[str, st
         return placeholders.substitute(text, lookup, final=True)
 
     hyperparameters = {
-        name: placeholders.map_texts(host.hyperparameters[name], fill)
+        name: placeholders.map_leaves(host.hyperparameters[name], lambda _, text: fill(text))
         for name in (*settings.hyperparameter_order, *host.hyperparameters)
         if name in host.hyperparameters and not is_platform_parameter(name)
     }

@@ -20,6 +20,8 @@ from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import starter_command
 
+SIGNALS_FOLDER = "signals"
+_DDP_ADVICE = "Warning: find_unused_parameters=True was specified in DDP constructor"
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 # These end with their input. Signalled, they would break the pipe under a script that is saving.
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "ts")
@@ -54,7 +56,7 @@ class Rank:
         self.pythons: dict[int, str] = {}  # the probed processes, and what each is doing
         self.received = False  # over the network, since the watchdog last looked
         self.moved: set[int] = set()  # the processes whose state has changed since then
-        self.stdout, self.stderr = Stream(console, rank_label(number)), Stream(console, rank_label(number))
+        self.stdout, self.stderr = (Stream(console, rank_label(number), self._is_futile_advice) for _ in range(2))
         self._signalled: set[int] = set()
         self._unread = b""
         folder.mkdir()
@@ -102,6 +104,10 @@ class Rank:
         for pipe, stream in zip(self._output, (self.stdout, self.stderr), strict=True):
             pipe.drain()
             stream.flush()
+
+    def _is_futile_advice(self, line: str) -> bool:
+        """DDP's C++ says to turn off a setting that `job.wrap` needs. No Python filter reaches that warning."""
+        return _DDP_ADVICE in line and (self.folder.parent / SIGNALS_FOLDER / "runtime").exists()
 
     def _read_reports(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")

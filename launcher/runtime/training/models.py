@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,33 +19,18 @@ from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
 def replicate(
     model: nn.Module, device: torch.device, bucket_mb: float | None, reduce_dtype: torch.dtype | None
 ) -> DistributedDataParallel:
-    _use_up_warning(device)
     replica = DistributedDataParallel(
         model,
         device_ids=[device] if device.type == "cuda" else None,
         bucket_cap_mb=bucket_mb,
         gradient_as_bucket_view=True,
         # Otherwise DDP lays out its buckets anew after the first step. That changes the order of the sums, and the
-        # first step after a resume would round differently.
+        # first step after a resume would round differently. The supervisor keeps DDP's advice against it from the log.
         find_unused_parameters=True,
     )
     if reduce_dtype not in (None, torch.float32):
         replica.register_comm_hook(reduce_dtype, _reduce_as)
     return replica
-
-
-def _use_up_warning(device: torch.device) -> None:
-    """Once in a process, DDP's C++ tells the user to turn off find_unused_parameters, which they cannot do.
-
-    No Python filter reaches that warning, and as a rank's last words on stderr it would be quoted as why it failed.
-    """
-    stand_in = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
-    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as stderr, torch.enable_grad():
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            stand_in(torch.ones(1, device=device)).backward()
-        finally:
-            os.dup2(stderr.fileno(), 2)
 
 
 def _reduce_as(dtype: Any, bucket: Any) -> Any:

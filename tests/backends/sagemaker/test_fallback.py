@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import launcher
 from launcher.aws.account import Account
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.errors import ServiceError, UsageError
@@ -117,7 +118,7 @@ def test_the_first_jobs_name_stops_and_fetches_the_job_that_the_run_fell_back_to
 
     def on_change(status):
         if status.phase == "Training" and not stopped:
-            stopped.append(elsewhere(first).stop().name)
+            stopped.append(launcher.find_job(first.name).stop().name)
             assert stopped == [status.name]
             assert inert.job(status.name).wait() == "Stopped"
 
@@ -125,7 +126,7 @@ def test_the_first_jobs_name_stops_and_fetches_the_job_that_the_run_fell_back_to
     assert counts(inert) == [2, 3, 4] and stopped == [last.name]
     model = shutil.make_archive(tmp_path / "model", "gztar", tmp_path, "job.yaml")
     inert.client("s3").upload_file(model, inert.bucket, f"launch/jobs/{last.name}/output/model.tar.gz")
-    assert (first.fetch(tmp_path / "out")[0] / "job.yaml").exists()
+    assert (launcher.find_job(first.name).fetch(tmp_path / "out")[0] / "job.yaml").exists()
 
 
 @pytest.mark.timeout(60)

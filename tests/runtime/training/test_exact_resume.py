@@ -170,7 +170,8 @@ def test_the_newest_checkpoints_and_every_milestone_are_kept(tmp_path):
         {"event": "loop", "step": 0, "total": 12, "global_batch": 12, "world_size": 2, "resumed": False}
     ]
     assert attempt.steps_of("progress")[-1] == 12
-    assert "Warning" not in attempt.log
+    # No supervisor is there to keep DDP's advice from the log.
+    assert "Warning" not in attempt.log.replace("Warning: find_unused_parameters=True", "")
     assert all((layout.root / name).exists() for layout in attempt.layouts for name in ("runtime", "loop", "saved"))
 
 

@@ -16,11 +16,12 @@ from pathlib import Path
 
 from launcher.backends.local.engines.base import LocalHost, host_name
 from launcher.contract.layout import DEFAULT_ROOT, ROOT_VARIABLE, SHARED_MACHINE_PORT_VARIABLE, Layout
+from launcher.contract.placeholders import map_leaves
 from launcher.contract.storage import path_of
 from launcher.errors import ServiceError, UsageError
 from launcher.plan.model import Plan
 from launcher.spec.origins import KeyPath, dotted
-from launcher.spec.substitute import CONTAINER_KEYS, map_leaves
+from launcher.spec.substitute import CONTAINER_KEYS
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Chooses the engine and the image for a local job, and says what it chose."""
+"""Chooses the engine, the GPUs and the image for a local job, and says what it chose."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from launcher.aws.errors import NoAccess, translated
 from launcher.backends.local.engines.base import Engine
 from launcher.backends.local.engines.docker import DockerEngine, can_use_gpus
 from launcher.backends.local.engines.process import ProcessEngine, check_toolkit_is_installed
-from launcher.backends.local.hardware import visible_gpus
+from launcher.backends.local.hardware import gpus_per_host, visible_gpus
 from launcher.errors import ServiceError, UsageError
 from launcher.packaging.bake import CLOUD_PLATFORM
 from launcher.packaging.docker import engine_info, inspect_image
@@ -30,22 +30,22 @@ ENGINES = ("auto", "docker", "process")
 
 
 @dataclass(frozen=True)
-class EngineChoice:
+class Machine:
+    """How this machine runs a job."""
+
+    account: Account
     docker: dict[str, Any] | None  # what the engine says of itself; None for the process engine
     exact_image: bool
     gpus: list[str]
+    gpus_per_host: int
 
-    @property
-    def name(self) -> str:
-        return "docker" if self.docker else "process"
-
-    def engine(self, plan: Plan, account: Account) -> Engine:
+    def engine(self, plan: Plan) -> Engine:
         if self.docker:
-            return DockerEngine(plan, _credentials(plan, account), self.docker)
-        return ProcessEngine(plan, {"AWS_PROFILE": account.profile} if account.profile else {})
+            return DockerEngine(plan, _credentials(plan, self.account), self.docker)
+        return ProcessEngine(plan, {"AWS_PROFILE": self.account.profile} if self.account.profile else {})
 
 
-def choose_engine(engine: str, *, exact_image: bool) -> EngineChoice:
+def choose_machine(spec: JobSpec, account: Account, engine: str, *, exact_image: bool) -> Machine:
     if engine not in ENGINES:
         raise UsageError(f"there is no engine named {engine!r}. There are {', '.join(ENGINES)}.")
     if engine == "process" and exact_image:
@@ -64,33 +64,33 @@ def choose_engine(engine: str, *, exact_image: bool) -> EngineChoice:
             "Docker cannot use this machine's GPUs. Install NVIDIA's Container Toolkit, or use --engine process."
         )
         gpus = []
-    return EngineChoice(info, exact_image, gpus)
+    hosts, processes = spec.resources.instance_count, spec.resources.processes_per_host
+    share = gpus_per_host(gpus, hosts, processes if isinstance(processes, int) else None)
+    return Machine(account, info, exact_image, gpus, share)
 
 
-def provide_image(
-    spec: JobSpec, choice: EngineChoice, account: Account, *, gpu: bool, ran_in: str | None
-) -> str | None:
+def provide_image(spec: JobSpec, machine: Machine, ran_in: str | None) -> str | None:
     """The image, now on this machine; None for the process engine. `ran_in` is an earlier job's, to be used again."""
     own_image = spec.image.uri or spec.image.dockerfile or spec.image.base
     under_toolkit = spec.supervisor == "toolkit" and spec.distribution in ("ddp", "none")
-    if not choice.docker:
+    if not machine.docker:
         if own_image:
             logger.warning("the process engine runs in this Python environment, not in the spec's image.")
         if under_toolkit:
             check_toolkit_is_installed()
         return None
-    before_pull = partial(sign_in_to_pull, account)
-    platform = CLOUD_PLATFORM if choice.exact_image else None
-    if ran_in or (choice.exact_image and not spec.image.dockerfile):
-        image = ran_in or own_image or base_image(spec, account.region)
+    before_pull = partial(sign_in_to_pull, machine.account)
+    platform = CLOUD_PLATFORM if machine.exact_image else None
+    if ran_in or (machine.exact_image and not spec.image.dockerfile):
+        image = ran_in or own_image or base_image(spec, machine.account.region)
         ensure_pulled(image, before_pull, platform)
     else:
-        build = partial(build_image, gpu=gpu, before_pull=before_pull, platform=platform)
+        build = partial(build_image, gpu=machine.gpus_per_host > 0, before_pull=before_pull, platform=platform)
         on_aws_image = not own_image or (leaves_base_open(spec) and not spec.image.base)
         if not on_aws_image:
             image = build(spec)
-        elif choice.exact_image:
-            image = build(spec, default_base=base_image(spec, account.region))
+        elif machine.exact_image:
+            image = build(spec, default_base=base_image(spec, machine.account.region))
         else:
             plain = spec.model_copy(update={"image": spec.image.model_copy(update={"dockerfile": None})})
             made_of = named_base(plain) or f"PyTorch {spec.image.pytorch} for this machine"
