@@ -83,7 +83,7 @@ def main() -> None:
     # A classifier's loss is already a mean. The Trainer would take it for a sum, and scale it up with the cluster.
     model.accepts_loss_kwargs = False
     # Accelerate's FSDP shards the word embeddings itself, and fails if a unit such as BertEmbeddings holds them too.
-    model._no_split_modules = [name for name in model._no_split_modules or [] if not name.endswith("Embeddings")]  # noqa: SLF001
+    model._no_split_modules = [name for name in model._no_split_modules or [] if not name.endswith("Embeddings")]  # noqa: SLF001 (its only way in)
     if not 2 < options.max_seq_length <= tokenizer.model_max_length:
         parser.error(f"--max_seq_length must be from 3 to this model's {tokenizer.model_max_length}")
 

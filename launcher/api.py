@@ -1,7 +1,5 @@
 """What `launcher` offers. It takes only plain values, so the layers below stay free to change."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 

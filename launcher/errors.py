@@ -1,7 +1,5 @@
 """The errors that users see, each with the exit code that it stands for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum

@@ -1,7 +1,5 @@
 """Where launch keeps its state on this machine."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

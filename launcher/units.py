@@ -1,7 +1,5 @@
 """Lengths of time and sums of money, as specs and messages write them."""
 
-from __future__ import annotations
-
 import re
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}

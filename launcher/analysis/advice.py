@@ -1,7 +1,5 @@
 """The change that would help, for each kind of failure, in the numbers of the job's own spec."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

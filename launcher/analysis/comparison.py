@@ -1,7 +1,5 @@
 """How jobs differ, in their settings and their results."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Each metric's points over a run, kept on disk so that any number of them fits."""
 
-from __future__ import annotations
-
 import math
 import re
 import struct

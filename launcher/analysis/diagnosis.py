@@ -1,7 +1,5 @@
 """Why a job ended as it did: the first real failure, its kind, and what to change."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the failures in a job's log: the supervisor's reports, or else plain Python tracebacks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice

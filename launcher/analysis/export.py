@@ -1,7 +1,5 @@
 """Writes every point of some curves, for other programs."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math

@@ -1,7 +1,5 @@
 """Reads what a job did from its log and its record: its curves, its attempts and its progress."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice

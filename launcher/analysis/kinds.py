@@ -1,7 +1,5 @@
 """The kind of a failure. Each pattern is a message that has one meaning; all else is the script's, or unknown."""
 
-from __future__ import annotations
-
 import re
 
 from launcher.contract.events import Failure

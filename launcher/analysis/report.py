@@ -1,7 +1,5 @@
 """The HTML report: one page with inline SVG, no script and nothing to download."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from html import escape

@@ -1,7 +1,5 @@
 """Splits each attempt's billed time into start-up, training, saving and redone work."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Calls whose answer is welcome, but which nobody should have to wait for."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait

@@ -1,7 +1,5 @@
 """botocore clients that retry sensibly and raise only launch's errors."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

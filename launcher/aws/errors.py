@@ -1,7 +1,5 @@
 """Turns what botocore raises into one message that says what to do next."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Small objects in S3, by URI, under the spec's encryption and the default bucket's owner."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

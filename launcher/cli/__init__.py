@@ -3,8 +3,6 @@
 Command modules import what they call inside the command, so that `launch --help` loads only Typer.
 """
 
-from __future__ import annotations
-
 import atexit
 import gc
 import logging

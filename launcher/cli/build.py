@@ -1,7 +1,5 @@
 """`launch build`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

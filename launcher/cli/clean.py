@@ -1,7 +1,5 @@
 """`launch clean`."""
 
-from __future__ import annotations
-
 import sys
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`launch compare` and `launch report`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`launch drill`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

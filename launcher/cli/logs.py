@@ -1,7 +1,5 @@
 """`launch logs`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

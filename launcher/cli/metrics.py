@@ -1,7 +1,5 @@
 """`launch metrics`."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import Annotated

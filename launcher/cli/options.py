@@ -1,7 +1,5 @@
 """Arguments and flags that several commands share."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

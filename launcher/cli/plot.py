@@ -1,7 +1,5 @@
 """Draws a curve in Braille dots, two across and four down in each character."""
 
-from __future__ import annotations
-
 import shutil
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """`launch resume`."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from launcher.cli.attach import FollowOption, WaitOption, attend

@@ -1,7 +1,5 @@
 """The commands that read a spec and touch nothing."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

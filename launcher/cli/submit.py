@@ -1,7 +1,5 @@
 """`launch submit`."""
 
-from __future__ import annotations
-
 import json
 from functools import partial
 from typing import Annotated

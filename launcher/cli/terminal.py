@@ -1,7 +1,5 @@
 """Writes to the terminal. Text from specs and jobs is never read as markup or as escapes."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

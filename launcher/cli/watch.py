@@ -1,7 +1,5 @@
 """`launch status --watch`."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Puts what a job wrote on this machine."""
 
-from __future__ import annotations
-
 import logging
 import tarfile
 import zlib

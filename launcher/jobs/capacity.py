@@ -1,7 +1,5 @@
 """Whether a job lacked capacity. SageMaker has no status for that, so it is read from the reason and the phases."""
 
-from __future__ import annotations
-
 from launcher.jobs.status import TIME_LIMITS, Status
 
 CAPACITY_ERROR = "CapacityError"

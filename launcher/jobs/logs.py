@@ -1,7 +1,5 @@
 """Filters a job's log, and makes its lines safe to show."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections import Counter

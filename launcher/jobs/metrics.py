@@ -1,7 +1,5 @@
 """Finds metrics in log lines."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

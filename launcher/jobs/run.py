@@ -1,7 +1,5 @@
 """A run: a job, and those that continue it. All that it knows is in the jobs' records, so any client sees the same."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """A job's state, in SageMaker's words on both back ends."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Bakes a job's requirements and its bundle into an image."""
 
-from __future__ import annotations
-
 import json
 import logging
 import shutil

@@ -1,7 +1,5 @@
 """The reproducible, content-addressed archive of a job's source and launch's runtime."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import os

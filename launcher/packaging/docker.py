@@ -1,7 +1,5 @@
 """Calls the `docker` command, which knows the user's contexts and credential helpers."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

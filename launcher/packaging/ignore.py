@@ -1,7 +1,5 @@
 """Decides which files of a source folder stay behind."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

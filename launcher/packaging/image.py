@@ -1,7 +1,5 @@
 """Builds a spec's image, from launch's Dockerfile or the user's, and only when something in it has changed."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """The names that a script passes to `job.log`. SageMaker must be told them before the job starts."""
 
-from __future__ import annotations
-
 import ast
 from collections import defaultdict
 from collections.abc import Iterator

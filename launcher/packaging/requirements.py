@@ -1,7 +1,5 @@
 """Finds the local files that a spec's requirements name, and rewrites them for their place in the bundle."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Mistakes between a spec and its script that can be seen before any money is spent."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What a script and the modules that it imports reveal, read without running them."""
 
-from __future__ import annotations
-
 import ast
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """What a job can cost, and the time limit that keeps it within `max_cost`."""
 
-from __future__ import annotations
-
 import math
 
 from launcher.contract.layout import DEFAULT_GRACE_SECONDS

@@ -1,7 +1,5 @@
 """Makes the plan: the one place that decides what a container sees."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Combinations that AWS refuses, and settings that nothing would act on."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """A spec's capacity choices, grouped into the requests that carry them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import groupby
 

@@ -1,7 +1,5 @@
 """Collects what planning finds wrong with a spec, so that all of it is reported at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

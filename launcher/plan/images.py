@@ -1,7 +1,5 @@
 """AWS's PyTorch images, resolved offline from the generated images.json."""
 
-from __future__ import annotations
-
 import json
 from functools import cache
 from pathlib import Path

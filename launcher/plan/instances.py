@@ -1,7 +1,5 @@
 """The hardware of each SageMaker training instance type, from the generated instances.json."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from functools import cache

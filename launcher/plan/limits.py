@@ -1,7 +1,5 @@
 """Checks a request against the limits in botocore's service model, most of which boto3 lets through."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import cache

@@ -1,7 +1,5 @@
 """A plan, and what must be looked up before one can be made."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Job names that SageMaker accepts."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import secrets

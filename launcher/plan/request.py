@@ -1,7 +1,5 @@
 """The CreateTrainingJob request, in the wire format of the SDK's PyTorch estimator."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

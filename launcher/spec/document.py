@@ -1,7 +1,5 @@
 """Reads YAML into plain data, keeping each key's line and each scalar's text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field

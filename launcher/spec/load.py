@@ -1,7 +1,5 @@
 """A file, its `local:` section and `--set` to a JobSpec, with every problem found in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path

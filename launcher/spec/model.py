@@ -1,7 +1,5 @@
 """Every key of a job spec. The JSON Schema and the spec reference are generated from these models."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 

@@ -1,7 +1,5 @@
 """Remembers where each value of a spec was written."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Makes a spec's paths absolute, and checks that they are there."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

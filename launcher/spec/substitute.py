@@ -1,7 +1,5 @@
 """The client's substitutions, and the check of those that are left to the container."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator

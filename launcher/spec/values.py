@@ -1,7 +1,5 @@
 """Value types that parse their own shorthand and declare it in the schema."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Any
 

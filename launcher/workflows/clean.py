@@ -1,7 +1,5 @@
 """Finds what this machine no longer needs: old local runs, and the bundles and images that no other uses."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import defaultdict

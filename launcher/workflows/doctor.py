@@ -1,7 +1,5 @@
 """Finds what would keep a job from running in this account. It only reads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass

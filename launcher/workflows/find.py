@@ -1,7 +1,5 @@
 """Finds jobs on both back ends."""
 
-from __future__ import annotations
-
 import logging
 from difflib import get_close_matches
 from heapq import nlargest

@@ -1,7 +1,5 @@
 """Answers a spec's ${bucket}, ${job:NAME.model} and ${secret:id#key}."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

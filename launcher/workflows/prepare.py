@@ -1,7 +1,5 @@
 """All that can be checked, packed and planned without a network."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Writes a new project from a template, or a spec for a script that exists."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """Starts a job on either back end: from a spec, or from the code of an earlier job."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from typing import Any

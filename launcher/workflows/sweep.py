@@ -4,8 +4,6 @@ A sweep keeps no state. Each trial's job is named by a hash of its code and sett
 again finds the jobs that exist and starts only the others.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """Brings a request's input channels to the hosts."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """The files of one local job, which are all that another terminal knows of it."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 from collections.abc import Iterator

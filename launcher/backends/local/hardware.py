@@ -1,7 +1,5 @@
 """Shares this machine's cores and GPUs among the hosts."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil

@@ -1,7 +1,5 @@
 """A local job's log: time, host and text, separated by tabs, one line each, in time order."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator

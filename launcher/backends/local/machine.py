@@ -1,7 +1,5 @@
 """Chooses the engine, the GPUs and the image for a local job, and says what it chose."""
 
-from __future__ import annotations
-
 import logging
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """SageMaker's sync agent: keeps a store equal to the hosts' checkpoint folders."""
 
-from __future__ import annotations
-
 import shutil
 import threading
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Watches a set of hosts from their start to their end, and says how that came about."""
 
-from __future__ import annotations
-
 import math
 import os
 import selectors

@@ -1,7 +1,5 @@
 """Plans a spec, or an earlier job's code, for this machine, and hands it to the cluster."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil

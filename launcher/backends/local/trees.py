@@ -1,7 +1,5 @@
 """Each host's /opt/ml tree: what SageMaker puts there at the start, and takes from it at the end."""
 
-from __future__ import annotations
-
 import filecmp
 import json
 import logging

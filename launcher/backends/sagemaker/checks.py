@@ -1,7 +1,5 @@
 """The checks that only `launch doctor` makes. Those that `submit` makes too are in preflight.py."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import partial
 

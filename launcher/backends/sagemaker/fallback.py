@@ -1,7 +1,5 @@
 """Walks a run down its fallback list. All that it knows is in AWS, so any client can take the walk up."""
 
-from __future__ import annotations
-
 import logging
 import time
 

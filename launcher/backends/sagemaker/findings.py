@@ -1,7 +1,5 @@
 """Runs checks of an account side by side. A check that AWS does not let us make is unknown, not failed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal

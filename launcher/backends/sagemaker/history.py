@@ -1,7 +1,5 @@
 """The SageMaker jobs that this user submitted, one JSON line each, for `last`, their regions and completion."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time

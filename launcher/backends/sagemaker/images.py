@@ -1,7 +1,5 @@
 """Bakes a job into an image for SageMaker, and pushes it to the account's ECR."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from contextlib import suppress

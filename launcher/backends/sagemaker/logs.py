@@ -4,8 +4,6 @@ Each stream is paged with its own token. FilterLogEvents would merge for us, but
 window of time, and a host whose lines arrive later than that window would lose them.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import threading

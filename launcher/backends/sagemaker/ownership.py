@@ -3,8 +3,6 @@
 The owner file lies beside the prefix, not in it, because scripts test their checkpoint folder for emptiness.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The least that IAM must allow: to the person who runs launch, and to the role that a job runs as."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

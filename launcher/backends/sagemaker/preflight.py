@@ -1,7 +1,5 @@
 """The checks of the role and the inputs. They are cheap enough to run before every submit."""
 
-from __future__ import annotations
-
 import logging
 from functools import partial
 from typing import Any

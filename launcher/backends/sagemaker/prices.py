@@ -1,7 +1,5 @@
 """On-demand prices of training instances, from the Pricing API, remembered in LAUNCH_HOME."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

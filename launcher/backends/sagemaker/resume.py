@@ -1,7 +1,5 @@
 """Continues a run as a new job, from the record and the bundle of one that has ended."""
 
-from __future__ import annotations
-
 import logging
 from contextlib import suppress
 

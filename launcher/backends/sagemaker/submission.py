@@ -1,7 +1,5 @@
 """Creates a plan's job exactly once, though CreateTrainingJob has no idempotency token."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Sends a new job to SageMaker, by boto3 or through the SDK's estimator."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from contextlib import redirect_stdout

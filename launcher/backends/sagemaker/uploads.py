@@ -1,7 +1,5 @@
 """Sends bundles and local inputs to S3. Their keys hold their hashes, so what is there already is not sent again."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Mapping

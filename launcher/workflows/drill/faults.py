@@ -1,7 +1,5 @@
 """Decides when each of the drill's faults strikes, and notes what each attempt did."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

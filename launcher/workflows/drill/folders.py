@@ -1,7 +1,5 @@
 """Watches the hosts' checkpoint folders, which is all that can be seen of a script that does not use the runtime."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from contextlib import ExitStack, suppress

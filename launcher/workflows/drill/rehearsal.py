@@ -1,7 +1,5 @@
 """Rehearses interruptions: runs a job twice, disturbs the second run, and compares the weights."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Sequence

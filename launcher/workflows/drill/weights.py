@@ -1,7 +1,5 @@
 """Has a process with torch compare two jobs' models, because the client never imports it."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

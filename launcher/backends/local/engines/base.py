@@ -1,7 +1,5 @@
 """What the cluster asks of an engine."""
 
-from __future__ import annotations
-
 import subprocess
 from collections.abc import Collection
 from contextlib import AbstractContextManager

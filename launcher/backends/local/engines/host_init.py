@@ -3,8 +3,6 @@
 Run as a script: host_init.py LOCK COMMAND... Only launch holds its input, so that also closes when launch is killed.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import select

@@ -1,7 +1,5 @@
 """A plan's request, read backwards into the arguments of the SDK's PyTorch estimator."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
