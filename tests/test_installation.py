@@ -18,7 +18,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_init_then_local_trains(tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY / "launcher", source / "launcher", ignore=shutil.ignore_patterns("__pycache__"))

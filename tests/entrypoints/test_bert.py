@@ -44,7 +44,6 @@ def test_phase_1_trains_and_sums_up(tmp_path):
     assert summary["steps"] == 4 and summary["masked_loss"] == pytest.approx(np.log(128), abs=0.2)
 
 
-@pytest.mark.slow
 def test_phase_2_goes_on_from_the_job_of_phase_1(tmp_path):
     # Two hosts share one training shard.
     sixteen_bits = "hyperparameters.reduce-dtype=bfloat16", "hyperparameters.activation-checkpointing=true"

@@ -38,7 +38,7 @@ def test_training_ends_at_the_first_epoch_that_meets_both_targets(train):
     assert summary["targets_met"]
 
 
-@pytest.mark.parametrize("met", ["MIN_BBOX_MAP", pytest.param("MIN_MASK_MAP", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("met", ["MIN_BBOX_MAP", "MIN_MASK_MAP"])
 def test_one_target_is_not_enough_and_a_last_partial_epoch_is_scored(train, met):
     summary, _, logged = train(met, 0, "SOLVER.MAX_ITER", 3)
     assert [step for step, values in logged.items() if "mask_ap" in values] == [2, 3]

@@ -97,7 +97,6 @@ COUNTS_TO_TEN = textwrap.dedent("""
 SAVES = "hyperparameters: {checkpoints: '${checkpoint_dir}'}\n"
 
 
-@pytest.mark.slow
 def test_a_job_stopped_on_2_hosts_is_resumed_on_3_by_someone_with_no_code(standin, tmp_path):
     (tmp_path / "code").mkdir()
     shutil.copy(REPOSITORY / "tests/support/trainer.py", tmp_path / "code")

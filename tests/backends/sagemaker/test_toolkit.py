@@ -3,8 +3,6 @@
 import json
 import re
 
-import pytest
-
 from tests.support.cloud import submitted
 from tests.support.command import launch, write_project
 
@@ -52,7 +50,6 @@ def test_the_toolkit_gives_a_script_the_same_job_here_and_on_sagemaker(standin, 
         assert [json.loads(line) for line in re.findall(r"SEEN (.*)", log)] == [EXPECTED, EXPECTED], log[-3000:]
 
 
-@pytest.mark.slow
 def test_the_runtime_finds_its_scaling_under_the_toolkits_torchrun(standin, tmp_path):
     script = "from launcher import runtime\njob = runtime.init()\njob.log(lr=job.scaling.lr, ranks=job.world_size)\n"
     keys = "supervisor: toolkit\nscaling: {device_batch: 8, base_lr: 0.1, base_batch: 4, rule: linear}\n"

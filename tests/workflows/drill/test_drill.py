@@ -78,7 +78,6 @@ def test_the_runtime_ends_with_identical_weights_and_a_sigterm_loses_no_step(tmp
     assert launch_json("status", result["disturbed_job"])["interruptions"] == 3
 
 
-@pytest.mark.slow
 def test_an_optimizer_left_out_of_state_fails_the_drill(tmp_path):
     spec = write_project(tmp_path, RUNTIME_SPEC + "env: {FORGETFUL: 1}", train=WITH_THE_RUNTIME)
     done = launch("drill", spec, "--engine", "process", expect=1)
@@ -145,7 +144,6 @@ def test_bad_host_counts_are_refused_before_anything_runs(tmp_path, launch_home,
 
 
 @pytest.mark.docker
-@pytest.mark.slow
 def test_without_torch_here_the_image_compares_the_weights(tmp_path, monkeypatch):
     torch_image()
     monkeypatch.setattr("launcher.workflows.drill.weights.find_spec", lambda name: None)
