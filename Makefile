@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup compiled demo test lint docs checks soak bench
+.PHONY: setup compiled demo quick test lint docs checks soak bench
 
 setup: .venv/installed
 
@@ -16,6 +16,10 @@ demo: setup
 # As pip does for an installed package. Where Python may not write bytecode, each command would compile it again.
 compiled: setup
 	$(BIN)/python -m compileall -q launcher entrypoints tests/support
+
+# For the edit loop. A test that starts a job without the marker `job` fails, so this selection stays true.
+quick: lint compiled
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not (job or lengthy or slow)' --quiet
 
 # Three workers also on two cores, since many tests wait for a timer.
 test: compiled

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support import job_guard
 from tests.support.docker import require_engine
 from tests.support.offline import sitecustomize as offline
 from tests.support.standin.fixtures import inert, module_standin, standin, standin_server  # noqa: F401
@@ -34,6 +35,7 @@ os.environ.update(
     PYTHONPATH=str(_SUPPORT / "offline"),
 )
 offline.refuse_outside_addresses()
+job_guard.install()
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +46,18 @@ def launch_home(tmp_path_factory, monkeypatch):
     return home
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("docker"):
+        item.add_marker(pytest.mark.job)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    job_guard.watch(item)
     require_engine(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with job_guard.watching_standin(item):
+        return (yield)

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.command import REPOSITORY
 
+pytestmark = pytest.mark.job
+
 
 def call(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)

@@ -43,6 +43,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(("kind", "script", "advice"), FAULTS.values(), ids=FAULTS)
 def test_a_real_process_with_a_fault(tmp_path, kind, script, advice):
     found = diagnose(run(plain_project(tmp_path, script, "scaling: {global_batch: 16, device_batch: 8}")))
@@ -51,6 +52,7 @@ def test_a_real_process_with_a_fault(tmp_path, kind, script, advice):
         assert (found.rank, found.host) == (0, "algo-1")
 
 
+@pytest.mark.job
 def test_the_first_real_failure_leads_and_knock_on_errors_are_set_aside(tmp_path):
     script = """\
 import torch
@@ -80,6 +82,7 @@ for step in job.loop(torch.utils.data.TensorDataset(torch.ones(64, 1)), steps=20
     assert "\x1b" not in screen and len(screen.splitlines()) <= 40
 
 
+@pytest.mark.job
 def test_a_loss_that_becomes_nan_under_the_loop(tmp_path):
     script = """
         import torch
@@ -98,6 +101,7 @@ def test_a_loss_that_becomes_nan_under_the_loop(tmp_path):
     assert job.status().checkpoint_step == 4
 
 
+@pytest.mark.job
 def test_an_error_in_a_loader_worker_is_told_by_its_own_message_and_line(tmp_path):
     script = """\
         import torch
@@ -110,6 +114,7 @@ def test_an_error_in_a_loader_worker_is_told_by_its_own_message_and_line(tmp_pat
     assert (found.kind, found.message, found.line) == ("script", "ZeroDivisionError: division by zero", 4), found
 
 
+@pytest.mark.job
 def test_a_local_job_whose_launch_was_killed_can_be_continued(tmp_path):
     with launching("local", plain_project(tmp_path, "import time\ntime.sleep(9999)"), "--engine", "process") as (
         _,
@@ -120,17 +125,20 @@ def test_a_local_job_whose_launch_was_killed_can_be_continued(tmp_path):
     assert (diagnose(job).kind, diagnose(job).advice) == ("stopped", f"Continue it: launch resume {job.name}")
 
 
+@pytest.mark.job
 def test_a_host_that_sleeps_forever(tmp_path):
     found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", "resources: {stall_timeout: 3s}")))
     assert (found.kind, found.file, found.line) == ("stall", "train.py", 2)
 
 
+@pytest.mark.job
 def test_a_job_that_runs_out_of_time(tmp_path):
     spec = "resources: {max_run: 2s}\nspot: {max_wait: 3s}"
     found = diagnose(run(plain_project(tmp_path, "import time\ntime.sleep(9999)", spec)))
     assert found.kind == "timeout" and found.advice.endswith("--set resources.max_run=4s --set spot.max_wait=5s")
 
 
+@pytest.mark.job
 def test_a_failure_on_sagemaker_reads_the_same_from_an_empty_home(standin, tmp_path, monkeypatch):
     job = submitted(
         tmp_path, "resources: {instance_count: 2}", train="import os\nassert os.environ['SM_CURRENT_HOST'] == 'algo-1'"

@@ -17,6 +17,8 @@ from launcher.workflows.prepare import load
 from tests.support.command import LAUNCH, launch, launch_json
 from tests.support.local_runs import launching, plain_project, printed, run
 
+pytestmark = pytest.mark.job
+
 SCRIPT = r"""
     import json, os
     rate = json.loads(os.environ["SM_HPS"])["rate"]

@@ -140,6 +140,7 @@ def test_init_overwrites_nothing(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.job
 def test_the_plain_template_trains_through_the_python_api(tmp_path):
     launch("init", tmp_path, "--template", "plain")
     job = launcher.run_local(tmp_path / "job.yaml", ["resources.instance_count=1"], engine="process")

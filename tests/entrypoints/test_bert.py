@@ -37,6 +37,7 @@ def test_the_cloud_specs_are_the_published_recipe(spec, batch, lr):
     assert "generated-data" not in plan["request"]["HyperParameters"]
 
 
+@pytest.mark.job
 def test_phase_1_trains_and_sums_up(tmp_path):
     small = settings("hyperparameters.steps=4", "resources.instance_count=1", "distribution=none")
     log, summary, _ = results(launch_json("local", PHASE_1, "--engine", "process", *small), tmp_path)
@@ -44,6 +45,7 @@ def test_phase_1_trains_and_sums_up(tmp_path):
     assert summary["steps"] == 4 and summary["masked_loss"] == pytest.approx(np.log(128), abs=0.2)
 
 
+@pytest.mark.job
 def test_phase_2_goes_on_from_the_job_of_phase_1(tmp_path):
     # Two hosts share one training shard.
     sixteen_bits = "hyperparameters.reduce-dtype=bfloat16", "hyperparameters.activation-checkpointing=true"

@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from detection.evaluator import SCORES
 from tests.support.coco import check_data
 from tests.support.command import REPOSITORY
@@ -15,7 +17,11 @@ import torch
 from faster_coco_eval.core import mask as rle
 
 sys.path.insert(0, sys.argv[1])
+import pytest
+
 from detection.coco import read_annotations
+import pytest
+
 from detection.evaluator import Evaluator
 from launcher import runtime
 
@@ -41,6 +47,7 @@ Path(f"rank-{job.rank}-of-{job.world_size}.json").write_text(json.dumps(scores))
 """
 
 
+@pytest.mark.job
 def test_three_ranks_give_the_24_published_scores(tmp_path):
     folder = check_data("coco_eval")
     printed = re.findall(r"\] = (\d\.\d+)", (folder / "val2014_fake_eval_res.txt").read_text())[:24]

@@ -73,11 +73,13 @@ def restored(finished, tmp_path):
     return shutil.copytree(finished[0] / "checkpoints", tmp_path / "checkpoints")
 
 
+@pytest.mark.job
 def test_the_loss_is_a_mean_however_many_micro_batches_make_a_step(finished):
     state = json.loads((finished[0] / "checkpoints/checkpoint-14/trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] == pytest.approx(math.log(3), abs=0.05)
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("stop_at", [4, 10], ids=["within an epoch", "at its end"])
 def test_sigterm_saves_exits_with_143_and_resumes_to_the_same_weights(finished, tmp_path, capsys, stop_at):
     with pytest.raises(SystemExit) as stopped:
@@ -88,6 +90,7 @@ def test_sigterm_saves_exits_with_143_and_resumes_to_the_same_weights(finished, 
     assert f"Resuming from checkpoint-{stop_at}\n" in capsys.readouterr().out
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(
     ("name", "change", "reason"),
     [
@@ -106,6 +109,7 @@ def test_a_half_written_checkpoint_is_passed_over(finished, restored, tmp_path, 
     assert f"Passing over checkpoint-12: {reason}" in out and "Resuming from checkpoint-9\n" in out
 
 
+@pytest.mark.job
 def test_a_folder_written_anew_lists_neither_stale_files_nor_markers(finished, restored, tmp_path):
     folder = restored / "checkpoint-12"
     (folder / "contents.json").rename(folder / "rng_state_7.pth")
@@ -114,6 +118,7 @@ def test_a_folder_written_anew_lists_neither_stale_files_nor_markers(finished, r
     assert set(listed) == set(os.listdir(finished[0] / "checkpoints/checkpoint-12")) - {"contents.json"}
 
 
+@pytest.mark.job
 def test_with_no_whole_checkpoint_among_several_it_fails_and_deletes_nothing(restored, tmp_path):
     for path in restored.glob("*/scheduler.pt"):
         path.unlink()
@@ -122,18 +127,21 @@ def test_with_no_whole_checkpoint_among_several_it_fails_and_deletes_nothing(res
     assert steps_in(tmp_path) == [9, 12, 14]
 
 
+@pytest.mark.job
 def test_a_first_save_that_was_cut_short_starts_over_and_says_so(finished, tmp_path, capsys):
     (tmp_path / "checkpoints/checkpoint-3").mkdir(parents=True)
     assert train(tmp_path) == finished[1]
     assert "training starts over" in capsys.readouterr().out
 
 
+@pytest.mark.job
 def test_a_newer_format_is_refused(restored, tmp_path):
     (restored / "checkpoint-12/contents.json").write_text('{"version": 2}')
     with pytest.raises(RuntimeError, match="format 2"):
         train(tmp_path)
 
 
+@pytest.mark.job
 def test_pruning_spares_the_last_checkpoint_that_is_fully_uploaded(finished, tmp_path):
     def upload_lags(step):
         if step in (7, 10, 13):
@@ -143,6 +151,7 @@ def test_pruning_spares_the_last_checkpoint_that_is_fully_uploaded(finished, tmp
     assert (steps_in(finished[0]), steps_in(tmp_path)) == ([9, 12, 14], [3, 6, 9, 12, 14])
 
 
+@pytest.mark.job
 def test_it_fine_tunes_a_saved_model_on_the_train_channel_with_a_new_head(finished, tmp_path, monkeypatch, capsys):
     (tmp_path / "train.jsonl").write_text('{"text": "the wave", "label": 0}\n\n{"text": "a star", "label": 1}\n')
     monkeypatch.setenv("SM_CHANNEL_TRAIN", str(tmp_path))
@@ -151,6 +160,7 @@ def test_it_fine_tunes_a_saved_model_on_the_train_channel_with_a_new_head(finish
     assert "GENERATED" not in capsys.readouterr().out
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

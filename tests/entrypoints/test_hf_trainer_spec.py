@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.command import REPOSITORY, launch, launch_json
 
+pytestmark = pytest.mark.job
+
 SPEC = REPOSITORY / "job_specs/hf_trainer.yaml"
 NO_DEEPSPEED = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the deepspeed package")
 

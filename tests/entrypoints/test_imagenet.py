@@ -20,6 +20,8 @@ from launcher.runtime.training import start
 from tests.support.command import REPOSITORY, launch, launch_json
 from tests.support.image_trees import write_tree
 
+pytestmark = pytest.mark.job
+
 ARCH = "shufflenet_v2_x0_5"
 SMALL = f"--arch {ARCH} --train-size 32 --test-size 32 --global-batch 6 --workers 0 --epochs 1 --warmup-epochs 0"
 

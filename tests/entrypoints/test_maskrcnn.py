@@ -11,6 +11,8 @@ from launcher.contract.lines import parse_metrics
 from tests.support.coco import cached_resnet18, few_photos, run_here
 from tests.support.command import REPOSITORY, launch, launch_json
 
+pytestmark = pytest.mark.job
+
 SPEC = REPOSITORY / "job_specs/maskrcnn.yaml"
 TINY = "detection/configs/maskrcnn_tiny.yaml"
 FROZEN = ["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", "5"]  # keeps steps quick and checkpoints small

@@ -7,6 +7,8 @@ from launcher.runtime.checkpoints.place import FOLDER_VARIABLE
 from tests.support.coco import cached_resnet18, few_photos, run_here
 from tests.support.command import REPOSITORY, launch_json
 
+pytestmark = pytest.mark.job
+
 SMALL = ["--backbone", "resnet18", "--workers", 0, "--device-batch", 2, "--eval-batch-size", 1]
 
 

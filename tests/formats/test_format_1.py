@@ -64,6 +64,7 @@ def test_an_owner_keeps_its_prefix(inert, tmp_path):
         submitted(tmp_path, "checkpoints: {uri: 's3://${bucket}/runs/a'}\n")
 
 
+@pytest.mark.job
 def test_a_checkpoint_resumes_to_the_weights_that_its_own_release_reached(tmp_path):
     import torch
 

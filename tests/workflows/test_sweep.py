@@ -29,6 +29,7 @@ def test_a_grid_splits_only_at_its_own_commas():
             parse_grid(axes)
 
 
+@pytest.mark.job
 def test_a_local_sweep_goes_on_after_its_client_died_and_ranks_the_jobs(tmp_path):
     (hold := tmp_path / "hold").touch()
     spec = plain_project(tmp_path / "project", SCRIPT, f"env: {{HOLD: {hold}}}\nmetrics: {{loss: 'loss=(\\S+)'}}")
@@ -79,6 +80,7 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
     assert sum("/bundles/" in call.path for call in inert.made("s3:PutObject")) == 1
 
 
+@pytest.mark.job
 def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
     done = launch("sweep", plain_project(tmp_path, ""), "--local", "--grid", "scaling.device_batch=1,zero", expect=2)
     assert "--grid: scaling.device_batch: must be a whole number" in done.stderr and local_names() == []
@@ -93,6 +95,7 @@ def test_a_misspelt_hyperparameter_in_the_grid_gets_a_warning(tmp_path):
     assert warnings == ["warning: --grid: the spec has no hyperparameter droput. Did you mean dropout?"]
 
 
+@pytest.mark.job
 def test_a_local_sweep_runs_the_code_that_it_began_with(tmp_path):
     script = f"print('loss=1')\nopen({str(tmp_path / 'train.py')!r}, 'w').write('print(\"loss=2\")')"
     spec = plain_project(tmp_path, script, "metrics: {loss: 'loss=(.)'}")

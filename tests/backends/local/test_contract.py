@@ -14,6 +14,8 @@ from tests.support.command import launch, launch_json, write_project
 from tests.support.docker import leftovers
 from tests.support.local_runs import log_of, plain_project, run
 
+pytestmark = pytest.mark.job
+
 LOOKS_AROUND = """
     import json, os, pathlib, sys
     host, model = os.environ["SM_CURRENT_HOST"], pathlib.Path(os.environ["SM_MODEL_DIR"])

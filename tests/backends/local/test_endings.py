@@ -15,6 +15,8 @@ from tests.support.command import launch, launch_json, write_project
 from tests.support.docker import leftovers
 from tests.support.local_runs import is_alive, launching, log_of, plain_project, press_ctrl_c, printed, run, until
 
+pytestmark = pytest.mark.job
+
 SAVES_ON_SIGTERM = """
     import os, pathlib, signal, sys, time
 

@@ -18,6 +18,7 @@ def four_gpus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.job
 def test_gpus_are_dealt_out_among_the_hosts(four_gpus, tmp_path):
     script = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], 'of', os.environ['SM_NUM_GPUS'])"
     log = log_of(run(plain_project(tmp_path / "job", script, hosts=2)))

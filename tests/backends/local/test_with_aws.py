@@ -30,6 +30,7 @@ def keys(standin):
     return [item["Key"] for item in standin.client("s3").list_objects_v2(Bucket=standin.bucket)["Contents"]]
 
 
+@pytest.mark.job
 def test_s3_inputs_are_matched_and_dealt_by_key_and_nothing_is_written_back(standin, tmp_path, caplog):
     caplog.set_level("INFO", "launcher")
     for key in ("set/part-1", "set/part-2", "set/deep/part-3", "set/empty/"):
@@ -62,6 +63,7 @@ def test_an_s3_input_that_cannot_be_delivered_is_named(standin, tmp_path, key, m
     assert LocalJob(*local_names()).status().status == "Failed"
 
 
+@pytest.mark.job
 def test_a_sagemaker_job_is_run_again_here_with_no_copy_of_its_code(inert, tmp_path, monkeypatch):
     (tmp_path / "data.txt").write_text("1")
     job = submitted(tmp_path / "code", "inputs: {train: ../data.txt}", train=LISTS_ITS_CHANNELS)

@@ -17,6 +17,8 @@ from tests.support.cloud import submitted
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.local_runs import ENGINES, run, use_small_image
 
+pytestmark = pytest.mark.job
+
 
 def test_mnist_trains_and_its_log_and_model_come_back(standin, tmp_path):
     sample = REPOSITORY / "job_specs/data/mnist-sample"

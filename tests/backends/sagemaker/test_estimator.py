@@ -15,6 +15,8 @@ from launcher.workflows.prepare import load
 from tests.support.cloud import PLAIN, submitted
 from tests.support.command import REPOSITORY, launch, write_project
 
+pytestmark = pytest.mark.lengthy
+
 HYPERPARAMETERS = {"epochs": 3, "amp": True, "cap": None, "widths": [8, 4], "opt": {"m": 0.9}, "note": "it's 1.10"}
 TORCHRUN = {"torch_distributed": {"enabled": True}}
 P4D = {"instance_type": "ml.p4d.24xlarge", "instance_count": 2}
@@ -155,6 +157,7 @@ def test_the_request_is_the_sdks_apart_from_the_documented_list(inert, account, 
     assert json.loads(json.dumps(inert.job(through_sdk).request).replace(through_sdk, ours.name)) == ours.request
 
 
+@pytest.mark.job
 def test_submit_sdk_prints_the_name_alone_and_the_job_runs(standin, tmp_path):
     spec = write_project(tmp_path, PLAIN + "args: [--fast]\n", train="import sys; print('argv', sys.argv[1:])")
     name = launch("submit", spec, "--sdk").stdout.removesuffix("\n")
@@ -197,6 +200,7 @@ def test_without_the_sdk_submit_uploads_nothing(inert, tmp_path, monkeypatch):
     assert not inert.made("s3:Put*")
 
 
+@pytest.mark.job
 def test_each_fit_is_a_job_of_its_own_with_the_estimators_changes(standin, project):
     from sagemaker.pytorch import PyTorch
 
@@ -239,6 +243,7 @@ def tuning_definition(standin, estimator):
     return standin.made(operation)[0].parameters["TrainingJobDefinition"]
 
 
+@pytest.mark.job
 def test_a_tuners_trial_runs_under_our_supervisor_though_it_has_no_entrypoint(standin, session, project):
     (project.parent / "train.py").write_text("import sys; print('argv', sys.argv[1:])")
     overrides = ["distribution=none", "hyperparameters.lr=0.1", "args=['${channel:train}']", r"metrics.loss=loss=(\S+)"]

@@ -53,6 +53,7 @@ def needs(calls):
     return {(S3_ACTIONS.get(call.operation, call.operation), resource_of(call)) for call in calls}
 
 
+@pytest.mark.job
 def test_the_users_policy_allows_what_launch_calls_and_no_more(standin, tmp_path):
     del os.environ["LAUNCH_BUCKET"]
     os.environ["AWS_DEFAULT_REGION"] = "ca-central-1"

@@ -2,8 +2,12 @@ import gzip
 import json
 import uuid
 
+import pytest
+
 from tests.support.cloud import PLAIN
 from tests.support.command import launch, write_project
+
+pytestmark = pytest.mark.job
 
 TOKEN = "hub-0b5e7c1d9f"
 

@@ -167,6 +167,7 @@ def test_trouble_with_access_is_one_line_and_exit_3(inert, tmp_path, changes, ex
     assert len(done.stderr.splitlines()) == 1 and expected in done.stderr
 
 
+@pytest.mark.job
 def test_follow_shows_phases_and_the_log_and_exits_with_the_outcome(standin, tmp_path):
     spec = write_project(tmp_path, PLAIN, train="print('hello from the job')\n1 / 0\n")
     done = launch("submit", spec, "--follow", expect=1)

@@ -3,8 +3,12 @@
 import json
 import re
 
+import pytest
+
 from tests.support.cloud import submitted
 from tests.support.command import launch, write_project
+
+pytestmark = pytest.mark.job
 
 SPEC = """supervisor: toolkit
 resources: {instance_count: 2}

@@ -94,6 +94,7 @@ def test_retries_leave_the_scripts_random_numbers_alone_and_a_read_gets_more_of_
         assert len(s3.requests) == tries
 
 
+@pytest.mark.job
 def test_the_manifest_goes_last_and_each_host_downloads_one_checkpoint_once(s3, tmp_path):
     run = Run(tmp_path, uri=s3.uri)
     run.interrupt("kill:5", 4, hosts=2)
@@ -107,6 +108,7 @@ def test_the_manifest_goes_last_and_each_host_downloads_one_checkpoint_once(s3, 
     assert not any(path.is_file() for layout in resumed.layouts for path in layout.checkpoints.rglob("*"))
 
 
+@pytest.mark.job
 def test_the_specs_kms_key_encrypts_every_file(s3, tmp_path):
     run = Run(tmp_path, uri=s3.uri, every=300.0, epochs=1)
     run.spec = {"aws": {"kms_key": "alias/training"}}
@@ -118,6 +120,7 @@ def test_the_specs_kms_key_encrypts_every_file(s3, tmp_path):
     assert [head["SSEKMSKeyId"] for head in heads] == ["alias/training"] * 3
 
 
+@pytest.mark.job
 def test_a_host_downloads_only_its_own_shards(s3, tmp_path):
     run = Run(tmp_path, uri=s3.uri, shard=True, epochs=1)
     run.start(2, hosts=2).finish()
@@ -126,6 +129,7 @@ def test_a_host_downloads_only_its_own_shards(s3, tmp_path):
     assert sorted(shards) == ["shard-00000.safetensors", "shard-00001.safetensors"]
 
 
+@pytest.mark.job
 def test_training_goes_on_through_throttling_and_a_milestone_waits_its_turn(s3, tmp_path):
     def throttle(method, path):
         over = any("step-000000006" in each for each in s3.paths("PUT")) or len(s3.paths("PUT")) > 8
@@ -138,6 +142,7 @@ def test_training_goes_on_through_throttling_and_a_milestone_waits_its_turn(s3, 
     assert s3.steps() == [4, 12]
 
 
+@pytest.mark.job
 def test_a_store_that_fails_for_good_fails_the_job_and_keeps_what_it_has(s3, tmp_path):
     s3.refusal = lambda method, path: "AccessDenied" if method == "PUT" and len(s3.paths("PUT")) > 6 else None
     run = Run(tmp_path, uri=s3.uri, keep=1, before=IMPATIENT)
@@ -152,12 +157,14 @@ def test_a_store_that_fails_for_good_fails_the_job_and_keeps_what_it_has(s3, tmp
     assert largest_difference(run.start().finish().weights(), reference.weights()) == 0
 
 
+@pytest.mark.job
 def test_a_role_that_cannot_delete_only_gets_a_warning(s3, tmp_path):
     s3.refusal = lambda method, path: "AccessDenied" if method == "DELETE" else None
     assert "old checkpoints were not removed" in Run(tmp_path, uri=s3.uri, keep=1, epochs=1).start().finish().log
     assert s3.steps() == [2, 4]
 
 
+@pytest.mark.job
 def test_an_unreadable_store_is_an_error_and_no_reason_to_go_back(s3, tmp_path):
     run = Run(tmp_path, uri=s3.uri, epochs=1)
     run.start().finish()
@@ -167,6 +174,7 @@ def test_an_unreadable_store_is_an_error_and_no_reason_to_go_back(s3, tmp_path):
     assert not failed.events("loop")
 
 
+@pytest.mark.job
 def test_initial_weights_come_from_s3_once_for_each_host_and_yield_to_a_checkpoint(s3, tmp_path):
     donor = Run(tmp_path / "donor", epochs=1).start().finish()
     open_store(s3.uri).upload(donor.layouts[0].model / "model.pt", "output/model.pt")

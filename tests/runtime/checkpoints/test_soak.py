@@ -11,6 +11,8 @@ from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.storage import FolderStore
 from tests.support.ranks import Run, largest_difference
 
+pytestmark = pytest.mark.job
+
 KILLS = 10
 
 

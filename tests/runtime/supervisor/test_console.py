@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -59,6 +60,7 @@ def test_parts_and_spellings_of_a_secret_are_masked():
     assert lines_of(b"bad password p@ss-word", secret="https://me:p%40ss-word@host/") == ["bad password ***"]
 
 
+@pytest.mark.job
 def test_output_of_c_code_and_child_processes_is_labelled_in_whole_lines(tmp_path):
     script = """
         import ctypes, os, subprocess

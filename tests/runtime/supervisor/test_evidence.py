@@ -3,6 +3,8 @@ import pytest
 from launcher.contract.record import CheckpointSettings
 from tests.support.hosts import Cluster
 
+pytestmark = pytest.mark.job
+
 DIRECT = CheckpointSettings(uri="file:///unused/", sync="direct")
 TOUCH = "import os, sys, time\nopen(sys.argv[1], 'w').close()\n"
 

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.hosts import Cluster
 
+pytestmark = pytest.mark.job
+
 
 def failed(tmp_path, script, name="train.py", **options):
     return Cluster(tmp_path, {name: script}, **options).run(expect=1)

@@ -54,6 +54,7 @@ def test_a_peer_that_never_starts_is_named(tmp_path, monkeypatch, present, absen
         links.HostLinks(host).join(Console(), seconds=0.2)
 
 
+@pytest.mark.job
 def test_hosts_may_start_in_any_order(tmp_path):
     job = Cluster(tmp_path, {"train.py": "print('ran')"}, hosts=2)
     job.start(job[1])

@@ -14,6 +14,8 @@ from moto.server import ThreadedMotoServer
 
 from tests.support.hosts import Cluster
 
+pytestmark = pytest.mark.job
+
 TOKEN = "s3cr3t/t0ken"
 REPOSITORY = "arn:aws:codeartifact:us-east-1:123456789012:repository/team/python"
 

@@ -76,6 +76,7 @@ def torchrun_job(tmp_path_factory):
     ).run()
 
 
+@pytest.mark.job
 def test_variables_equal_the_toolkits_under_torchrun(torchrun_job):
     host = torchrun_job[0]
     expected = toolkit_variables(host)
@@ -83,6 +84,7 @@ def test_variables_equal_the_toolkits_under_torchrun(torchrun_job):
     assert seen(host)["argv"] == ["train.py", *json.loads(expected["SM_USER_ARGS"])]
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("resources", [{}, {**GROUPED, "topology": [{"host": "algo-1"}]}])
 def test_variables_equal_the_toolkits_with_no_distribution(tmp_path, resources):
     job = Cluster(tmp_path, {"train.py": DUMP}, hosts=2, hyperparameters=HYPERPARAMETERS, resources=resources).run()
@@ -90,6 +92,7 @@ def test_variables_equal_the_toolkits_with_no_distribution(tmp_path, resources):
     assert "RANK" not in seen(job[1])["env"]
 
 
+@pytest.mark.job
 def test_ranks_follow_the_instance_groups_order(torchrun_job):
     ranks = [seen(host, local)["env"]["RANK"] for host in torchrun_job.hosts for local in (0, 1)]
     assert ranks == ["2", "3", "0", "1"]
@@ -98,14 +101,17 @@ def test_ranks_follow_the_instance_groups_order(torchrun_job):
     ]
 
 
+@pytest.mark.job
 def test_ranks_that_never_join_a_group_are_called_independent(torchrun_job):
     assert torchrun_job.output.count("the 4 ranks ran as independent copies") == 1
 
 
+@pytest.mark.job
 def test_the_supervisor_prints_a_few_lines(torchrun_job):
     assert len(torchrun_job.output.splitlines()) <= 4
 
 
+@pytest.mark.job
 def test_placeholders_are_filled_in_hyperparameters_args_and_env(tmp_path):
     job = Cluster(
         tmp_path,
@@ -128,6 +134,7 @@ def test_placeholders_are_filled_in_hyperparameters_args_and_env(tmp_path):
     assert (got["env"]["OUT"], got["env"]["NOT_THE_SPECS"]) == (f"{tree.model}/run", "${model_dir}")
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(
     ("placeholder", "words"),
     [
@@ -143,11 +150,13 @@ def test_a_placeholder_with_no_value_fails_before_the_script(tmp_path, placehold
     assert "[rank 0]" not in job.output
 
 
+@pytest.mark.job
 def test_a_variable_that_the_cluster_decides_is_not_dropped_in_silence(tmp_path):
     job = Cluster(tmp_path, {"train.py": ""}, env={"MASTER_PORT": "1"}, env_names=["MASTER_PORT"]).run()
     assert "warning: env: MASTER_PORT will not reach the script" in job.output
 
 
+@pytest.mark.job
 def test_network_variables_come_from_the_config_unless_the_user_set_them(tmp_path):
     resources = {"network_interface_name": "eth1", "current_instance_type": "ml.p4d.24xlarge"}
     env = {"NCCL_SOCKET_IFNAME": "ens5", "NCCL_PROTO": "LL"}
@@ -156,6 +165,7 @@ def test_network_variables_come_from_the_config_unless_the_user_set_them(tmp_pat
     assert seen(job[0])["env"].items() >= expected.items()
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(("visible", "count"), [({}, "4"), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "2")])
 def test_gpus_are_counted_as_the_script_will_see_them(tmp_path, monkeypatch, visible, count):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -182,6 +192,7 @@ def test_only_the_images_cuda_script_is_chained(tmp_path, name, text, printed):
     )
 
 
+@pytest.mark.job
 def test_a_script_runs_as_python_would_run_it(tmp_path):
     script = (
         DUMP
@@ -202,12 +213,14 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
     assert (seen(job[0])["file"], seen(job[0])["cwd"]) == (str(code / "jobs/train.py"), str(code))
 
 
+@pytest.mark.job
 def test_a_shell_script_gets_each_argument_whole(tmp_path):
     files = {"run.sh": "printf '<%s>\\n' \"$@\"\n"}
     job = Cluster(tmp_path, files, hyperparameters={"title": "it's $(two) words"}, args=[""]).run()
     assert "[rank 0] <--title>\n[rank 0] <it's $(two) words>\n[rank 0] <>\n" in job.output
 
 
+@pytest.mark.job
 def test_a_hydra_script_gets_typed_values_and_its_error_is_found(tmp_path):
     script = """
         import hydra
@@ -223,6 +236,7 @@ def test_a_hydra_script_gets_typed_values_and_its_error_is_found(tmp_path):
     assert job[0].failure.startswith("ValueError: {'code': '007', 'widths': [8, 4], 'note': 'a, b'} (train.py:5,")
 
 
+@pytest.mark.job
 def test_no_distribution_needs_no_torch_and_ddp_says_that_it_does(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     python = tmp_path / "bare/bin/python"

@@ -8,6 +8,8 @@ import pytest
 from launcher.contract.layout import GRACE_VARIABLE, STOPPED_EXIT_CODE
 from tests.support.hosts import Cluster, wait_until
 
+pytestmark = pytest.mark.job
+
 SAVER = """
     import os, signal, subprocess, sys, time
     worker = subprocess.Popen(["sleep", "999"])

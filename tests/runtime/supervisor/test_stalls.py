@@ -7,6 +7,7 @@ from launcher.runtime.supervisor.stalls import Position, blame
 from tests.support.hosts import Cluster
 
 
+@pytest.mark.job
 def test_the_rank_that_sleeps_while_its_peer_waits_is_named(tmp_path):
     script = """
         import time
@@ -31,6 +32,7 @@ def test_the_rank_that_sleeps_while_its_peer_waits_is_named(tmp_path):
     assert "in barrier" in job[0].output
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("entrypoint", ["train.py", "run.sh"])
 def test_spinning_on_a_gpu_result_is_not_progress(tmp_path, entrypoint):
     # Like loss.item() behind a stuck NCCL call: one native call that burns a core and has released the GIL.
@@ -74,6 +76,7 @@ else:
 """
 
 
+@pytest.mark.job
 def test_one_working_rank_keeps_the_whole_job_alive(tmp_path):
     with ExitStack() as running:
         jobs = [

@@ -11,6 +11,8 @@ from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.storage import FolderStore
 from tests.support.ranks import Run, largest_difference
 
+pytestmark = pytest.mark.job
+
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):

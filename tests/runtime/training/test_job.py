@@ -25,6 +25,7 @@ def check(folder, source, world=1, **options):
     return run_source(folder, PREAMBLE + source, world, **options)
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(
     ("wrapping", "tolerance"), [("", 1e-6), ("reduce_dtype='bfloat16', bucket_mb=1", 2e-2), ("shard=nn.Linear", 1e-6)]
 )
@@ -53,6 +54,7 @@ for step in job.loop(range(13), epochs=1):
     check(tmp_path, source, 3)
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("shard", [None, "nn.Linear"])
 def test_evaluation_counts_each_sample_once_with_rank_zeros_buffers(tmp_path, shard):
     source = f"""
@@ -81,6 +83,7 @@ with job.evaluating(other) as inner:
     check(tmp_path, source, 3)
 
 
+@pytest.mark.job
 def test_random_draws_differ_between_samples_and_micro_batches_and_agree_around_them(tmp_path):
     source = """
 def draw():
@@ -104,6 +107,7 @@ assert len(set(everything)) == len(everything) == 16 * 9 + 4 * 6
     check(tmp_path, source, 2)
 
 
+@pytest.mark.job
 def test_a_resume_loads_only_the_samples_that_it_trains_on(tmp_path):
     source = """
 class Counting:
@@ -122,6 +126,7 @@ print(indices, Counting.loaded)
     assert "[3, 4, 5] 15" in check(tmp_path / "second", source, env=env).log
 
 
+@pytest.mark.job
 def test_a_resume_passes_over_only_the_weights_that_its_checkpoint_replaces(tmp_path):
     torch.save(torch.nn.PReLU(init=7).state_dict(), tmp_path / "seven.pt")
     source = f"""
@@ -140,6 +145,7 @@ assert student.weight.item() == 7
     assert "trained to 21.0" in check(tmp_path / "second", source, env=env).log
 
 
+@pytest.mark.job
 def test_a_sharded_channel_is_not_divided_again_and_its_hosts_keep_step(tmp_path):
     source = """
 job = runtime.init(scaling={"global_batch": 8, "device_batch": 1})
@@ -161,6 +167,7 @@ with pytest.raises(ValueError, match="rank 1: 8, rank 2: 4"):
     assert "Each host trains on its own samples (8, 4)" in attempt.log
 
 
+@pytest.mark.job
 def test_misuse_gets_a_clear_error(tmp_path):
     source = """
 job = runtime.init(precision="float16", scaling={"global_batch": 4})
@@ -206,6 +213,7 @@ refused("only one job.loop", loop(state={"model": model}))
     check(tmp_path, source, env=env)
 
 
+@pytest.mark.job
 def test_a_step_whose_gradient_would_depend_on_the_cluster_does_not_pass_in_silence(tmp_path):
     source = """
 job, model = runtime.init(scaling={"global_batch": 4, "device_batch": 2}), nn.PReLU()
@@ -220,6 +228,7 @@ for step in job.loop(torch.ones(8), epochs=1):
     assert "only some of its micro-batches, and left 1" in log
 
 
+@pytest.mark.job
 def test_an_error_in_the_script_ends_the_rank_and_its_loader_workers(tmp_path):
     source = """
 loop = runtime.init().loop(range(1000), epochs=1, workers=2)

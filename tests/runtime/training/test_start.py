@@ -47,6 +47,7 @@ def test_mpi_on_several_hosts_asks_for_the_first_hosts_name():
         find_seat(OPEN_MPI)
 
 
+@pytest.mark.job
 def test_ranks_meet_on_mpis_variables_and_a_second_init_is_the_same_job(tmp_path):
     source = """
 import os, pytest
@@ -62,6 +63,7 @@ assert job.gather(job.local_rank) == [0, 1]
     run_source(tmp_path, source, 2)
 
 
+@pytest.mark.job
 def test_plain_python_saves_only_where_it_is_told_to(tmp_path):
     source = """
 import os, torch
@@ -84,6 +86,7 @@ assert job.save_model(model).exists()
     assert list((run_source(tmp_path / "toolkit", source, prepare=as_sagemaker).layouts[0].root / "saved").iterdir())
 
 
+@pytest.mark.job
 def test_under_real_torchrun_a_loop_left_open_finishes_its_save_and_exits_quietly(tmp_path):
     (tmp_path / "train.py").write_text("""
 import torch

@@ -12,6 +12,8 @@ from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.docker import torch_image
 from tests.support.local_runs import plain_project
 
+pytestmark = pytest.mark.job
+
 WITH_THE_RUNTIME = """
 import os, torch
 from launcher import runtime
