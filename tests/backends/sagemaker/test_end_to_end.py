@@ -9,11 +9,9 @@ import textwrap
 import pytest
 
 from launcher.aws.account import Account
-from launcher.backends.sagemaker.fallback import follow_run
 from launcher.backends.sagemaker.job import SageMakerJob
-from launcher.backends.sagemaker.submit import submit
 from launcher.workflows.prepare import load
-from tests.support.cloud import submitted
+from tests.support.cloud import run_of, submit, submitted
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.local_runs import ENGINES, run, use_small_image
 
@@ -51,8 +49,8 @@ args: [--amp]
 
 
 def documented_differences(engine):
-    """The variables that docs/scripts.md allows to differ from the cloud's, as one regex."""
-    section = (REPOSITORY / "docs/scripts.md").read_text().partition("### What differs")[2].partition("\n## ")[0]
+    """The variables that docs/reference/host.md allows to differ from the cloud's, as one regex."""
+    section = (REPOSITORY / "docs/reference/host.md").read_text().partition("### What differs")[2].partition("\n## ")[0]
     rows = [row for row in section.splitlines() if engine == "process" or not row.endswith("the process engine |")]
     return "|".join(name.replace("*", ".*") for name in re.findall(r"`([A-Z_*]+)`", "\n".join(rows)))
 
@@ -143,7 +141,7 @@ def test_a_job_that_loses_spot_capacity_on_2_hosts_finishes_on_3_from_its_checkp
 
     status = launch_json("wait", first.name, env=os.environ | {"LAUNCH_HOME": str(tmp_path / "another-machine")})
     assert (status["status"], status["instance_count"]) == ("Completed", 3)
-    last = follow_run(SageMakerJob(Account(), first.name))
+    last = run_of(SageMakerJob(Account(), first.name)).wait()
     assert last.name == status["name"]
     assert (last.fetch(tmp_path / "out")[0] / "steps").read_text() == "[5, 6, 7, 8, 9]"
     assert (first.status().status, first.status().interruptions) == ("Stopped", 2)
