@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.command import REPOSITORY
 
+pytestmark = pytest.mark.job
+
 
 def call(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -18,7 +20,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_init_then_local_trains(tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY / "launcher", source / "launcher", ignore=shutil.ignore_patterns("__pycache__"))

@@ -11,6 +11,8 @@ from launcher.contract.lines import parse_metrics
 from tests.support.coco import cached_resnet18, few_photos, run_here
 from tests.support.command import REPOSITORY, launch, launch_json
 
+pytestmark = pytest.mark.job
+
 SPEC = REPOSITORY / "job_specs/maskrcnn.yaml"
 TINY = "detection/configs/maskrcnn_tiny.yaml"
 FROZEN = ["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", "5"]  # keeps steps quick and checkpoints small
@@ -38,7 +40,7 @@ def test_training_ends_at_the_first_epoch_that_meets_both_targets(train):
     assert summary["targets_met"]
 
 
-@pytest.mark.parametrize("met", ["MIN_BBOX_MAP", pytest.param("MIN_MASK_MAP", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("met", ["MIN_BBOX_MAP", "MIN_MASK_MAP"])
 def test_one_target_is_not_enough_and_a_last_partial_epoch_is_scored(train, met):
     summary, _, logged = train(met, 0, "SOLVER.MAX_ITER", 3)
     assert [step for step, values in logged.items() if "mask_ap" in values] == [2, 3]

@@ -15,6 +15,8 @@ from tests.support.cloud import run_of, submit, submitted
 from tests.support.command import REPOSITORY, launch, launch_json, write_project
 from tests.support.local_runs import ENGINES, run, use_small_image
 
+pytestmark = pytest.mark.job
+
 
 def test_mnist_trains_and_its_log_and_model_come_back(standin, tmp_path):
     sample = REPOSITORY / "job_specs/data/mnist-sample"
@@ -95,7 +97,6 @@ COUNTS_TO_TEN = textwrap.dedent("""
 SAVES = "hyperparameters: {checkpoints: '${checkpoint_dir}'}\n"
 
 
-@pytest.mark.slow
 def test_a_job_stopped_on_2_hosts_is_resumed_on_3_by_someone_with_no_code(standin, tmp_path):
     (tmp_path / "code").mkdir()
     shutil.copy(REPOSITORY / "tests/support/trainer.py", tmp_path / "code")

@@ -16,6 +16,8 @@ from launcher.workflows.prepare import load, prepare
 from tests.support.command import write_project
 from tests.support.hosts import Cluster
 
+pytestmark = pytest.mark.job
+
 TOKEN = "s3cr3t/t0ken"
 REPOSITORY = "arn:aws:codeartifact:us-east-1:123456789012:repository/team/python"
 
