@@ -77,3 +77,17 @@ def test_output_of_c_code_and_child_processes_is_labelled_in_whole_lines(tmp_pat
     printed = [line.removeprefix("[rank 1] ") for line in job[1].output.splitlines() if line.startswith("[rank 1] ")]
     printed.remove("a warning")
     assert printed == ["half and half", "from C", "from a child", *map(str, range(50_000)), "no new line"]
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("uses_runtime", [True, False])
+def test_ddps_advice_on_unused_parameters_is_shown_only_to_a_script_that_can_take_it(tmp_path, uses_runtime):
+    script = f"""
+        import os, pathlib, sys
+        if {uses_runtime}:
+            pathlib.Path(os.environ["LAUNCH_SIGNAL_DIR"], "runtime").touch()
+        print("[W reducer.cpp] Warning: find_unused_parameters=True was specified in DDP constructor", file=sys.stderr)
+    """
+    with Cluster(tmp_path, {"train.py": script}, distribution="none") as cluster:
+        cluster.run()
+    assert ("find_unused_parameters" in cluster.output) != uses_runtime
