@@ -1,6 +1,7 @@
 """What `launcher` offers. It takes only plain values, so the layers below stay free to change."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from launcher.aws.account import Account
@@ -24,6 +25,10 @@ class Job:
     def __repr__(self) -> str:
         return f"<{self._run.backend.name} job {self.name}>"
 
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
+        account = self._run.backend.account
+        return partial(find_job, region=account.given_region, profile=account.profile), (self.name,)
+
     def status(self) -> Status:
         """The state now, with the last metrics and the last stored checkpoint. Does not block."""
         return self._run.job.status()
@@ -34,7 +39,7 @@ class Job:
 
     def stop(self) -> Status:
         """Asks the job to save and stop. Does not block, and is safe to repeat."""
-        return self._run.latest().stop()
+        return self._run.latest(certain=True).stop()
 
     def logs(
         self,
@@ -52,7 +57,7 @@ class Job:
 
     def fetch(self, folder: str | Path) -> list[Path]:
         """Unpacks the artifacts into `folder`/model and `folder`/output, and returns those that exist."""
-        return self._run.latest().fetch(folder)
+        return self._run.latest(certain=True).fetch(folder)
 
 
 def submit(

@@ -90,7 +90,7 @@ def stop(
     """Ask a job to save and stop."""
     from launcher.cli import render
 
-    render.status(find(job, region, profile).latest().stop(), as_json)
+    render.status(find(job, region, profile).latest(certain=True).stop(), as_json)
 
 
 def fetch(
@@ -104,7 +104,7 @@ def fetch(
 ) -> None:
     """Unpack a job's artifacts into DIR/model and DIR/output."""
     run = find(job, region, profile)
-    folders = run.latest().fetch(output or run.job.name)
+    folders = run.latest(certain=True).fetch(output or run.job.name)
     if as_json:
         show_json({folder.name: str(folder) for folder in folders})
     else:

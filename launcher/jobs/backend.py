@@ -39,6 +39,10 @@ class Backend(ABC, Generic[_Job]):
         """Thread-safe. With a `key` it is safe to repeat: the same name and key give the same run."""
 
     @abstractmethod
+    def pick_up(self, spec: JobSpec, key: str) -> _Job | None:
+        """What `start` would give for a key that was used before. The spec's look-ups need not have been made."""
+
+    @abstractmethod
     def resume(self, job: _Job, record: JobRecord, spec: JobSpec) -> _Job:
         """Starts the run's next job, from the code and the checkpoints of one that has ended."""
 

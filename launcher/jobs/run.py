@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from launcher.aws.errors import NoAccess
 from launcher.errors import LaunchError, NoSuchJob
 from launcher.jobs import capacity
 from launcher.jobs.backend import Backend
@@ -41,6 +42,8 @@ def successor(job: TrainingJob, *, patient: bool = False) -> TrainingJob | None:
         names = later_choices(job)
     expected = patient and names and (capacity.was_refused(status) or capacity.waiting_since(status))
     deadline = min(status.ended or 0, time.time()) + HANDOVER_SECONDS if expected else 0
+    if (seconds := deadline - time.time()) > 0:
+        log.info("Waiting up to %.0f s to see whether the run goes on to its next choice.", seconds)
     while not (found := next((each for each in map(job.sibling, names.values()) if each.exists()), None)):
         if time.time() >= deadline:
             return None
@@ -68,16 +71,24 @@ class Run(Log):
         self.backend, self.job = backend, job
         self._found = [job]
 
-    def jobs(self, *, patient: bool = False) -> Iterator[TrainingJob]:
-        """From the named job on, each looked for once the one before is done with. Starts none."""
-        yield from tuple(self._found)
-        while later := successor(self._found[-1], patient=patient):
-            self._found.append(later)
-            yield later
+    def jobs(self, *, patient: bool = False, certain: bool = False) -> Iterator[TrainingJob]:
+        """From the named job on, each looked for once the one before is done with. Starts none.
 
-    def latest(self) -> TrainingJob:
+        Where that search fails, a reader still gets the jobs so far. Whoever must be `certain` gets the error.
+        """
+        yield from tuple(self._found)
+        try:
+            while later := successor(self._found[-1], patient=patient):
+                self._found.append(later)
+                yield later
+        except LaunchError as error:
+            if certain or isinstance(error, NoSuchJob | NoAccess):
+                raise
+            log.warning("cannot tell whether the run went on as another job: %s", error)
+
+    def latest(self, *, certain: bool = False) -> TrainingJob:
         """Wherever the run has got to, so that the name which `submit` printed is enough to stop the bill."""
-        return list(self.jobs())[-1]
+        return list(self.jobs(certain=certain))[-1]
 
     def wait(self, on_change: Callable[[Status], None] | None = None) -> TrainingJob:
         """Blocks until the run has ended, moving on where a choice finds no capacity. Returns its last job."""

@@ -35,7 +35,7 @@ def _model_uri(name: str, backend: Backend[Any]) -> str:
     except NoSuchJob as error:
         raise UsageError(f"${{job:{name}.model}}: {error}") from None
     status = job.describe()
-    if job.backend == "local" != backend.name:
+    if status.backend == "local" and backend.name != "local":
         raise UsageError(f"{job.name} ran on this machine. `launch fetch` its model, and give that folder as an input.")
     if status.status != "Completed":
         raise UsageError(f"{job.name} is {status.status}, so it has no finished model.")

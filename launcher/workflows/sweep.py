@@ -173,7 +173,9 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
             if trial is None:
                 return
             try:
-                job = backend.start(looked_up(trial.spec, backend), trial.bundle, trial.key)
+                # A finished trial needs none of what it once looked up, which may be gone by now.
+                job = backend.pick_up(trial.spec, trial.key)
+                job = job or backend.start(looked_up(trial.spec, backend), trial.bundle, trial.key)
                 status = Run(backend, job).wait().status()
                 results[index] = replace(trial, status=status)
                 log.info("%s: %s", status.name, status.status)

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from importlib.metadata import version
@@ -144,6 +145,7 @@ def test_init_overwrites_nothing(tmp_path):
 def test_the_plain_template_trains_through_the_python_api(tmp_path):
     launch("init", tmp_path, "--template", "plain")
     job = launcher.run_local(tmp_path / "job.yaml", ["resources.instance_count=1"], engine="process")
+    assert pickle.loads(pickle.dumps(job)).status() == job.status()
     assert launcher.find_job("last").status().metrics["loss"] < 0.001
     assert (job.fetch(tmp_path / "out")[0] / "model.pt").is_file()
     with pytest.raises(launcher.LaunchError):

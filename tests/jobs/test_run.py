@@ -93,3 +93,11 @@ def test_a_resume_is_not_followed_but_knows_what_it_continues(refused):
     resumed = resume(refused)
     assert run_of(refused).latest().name == refused.name
     assert [job.name for job in runs.lineage(resumed)] == [refused.name, resumed.name]
+
+
+def test_where_later_jobs_may_not_be_seen_a_reader_is_warned_and_a_stop_fails(inert, refused, caplog):
+    inert.deny("sagemaker:DescribeTrainingJob", after=1, times=1)
+    assert run_of(refused).latest().name == refused.name
+    assert "cannot tell whether the run went on" in caplog.text
+    inert.deny("sagemaker:DescribeTrainingJob", after=1, times=1)
+    assert launch("stop", refused.name, expect=3).stdout == ""

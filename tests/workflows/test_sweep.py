@@ -3,13 +3,14 @@ import subprocess
 
 import pytest
 
+from launcher.backends.local.folder import JobFolder
 from launcher.backends.local.job import local_names
 from launcher.errors import UsageError
 from launcher.jobs.status import Status
 from launcher.workflows.sweep import Trial, parse_grid, ranked
 from tests.support.cloud import PLAIN
 from tests.support.command import LAUNCH, launch, launch_json, write_project
-from tests.support.local_runs import launching, plain_project, printed, until
+from tests.support.local_runs import launching, plain_project, printed, run, until
 
 SCRIPT = """
     import json, os, time
@@ -48,6 +49,20 @@ def test_a_local_sweep_goes_on_after_its_client_died_and_ranks_the_jobs(tmp_path
     before = local_names()
     assert launch(*command, "--maximize", expect=1).stdout.splitlines()[1].split()[2:5] == ["1", "1", "Completed"]
     assert local_names() == before and len(before) == 4
+
+
+@pytest.mark.job
+def test_a_damaged_job_is_not_passed_over_for_an_older_one_and_a_finished_sweep_looks_nothing_up(tmp_path):
+    prep = plain_project(tmp_path / "prep", "import os\nopen(os.environ['SM_MODEL_DIR'] + '/m', 'w')", "name: prep")
+    _, newer = run(prep), run(prep)
+    spec = plain_project(tmp_path / "project", "", "inputs: {start: '${job:prep.model}'}")
+    command = ["sweep", spec, "--local", "--engine", "process", "--grid", "hyperparameters.x=1"]
+    first = launch_json(*command)
+
+    JobFolder(newer.name).state.write_text("{")
+    assert "is damaged" in launch("local", spec, "--engine", "process", expect=1).stderr
+    assert launch_json(*command) == first
+    assert "cannot tell" in launch("logs", newer.name).stderr
 
 
 def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clients(inert, tmp_path):

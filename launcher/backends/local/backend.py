@@ -15,7 +15,7 @@ from launcher.jobs.backend import Backend
 from launcher.jobs.job import TrainingJob
 from launcher.jobs.logs import LogLine, readable
 from launcher.jobs.status import Status
-from launcher.plan.names import job_name, without_suffix
+from launcher.plan.names import base_name, job_name, without_suffix
 
 if TYPE_CHECKING:
     from launcher.backends.local.runner import Runner
@@ -41,14 +41,22 @@ class LocalBackend(Backend[LocalJob]):
         return Runner(spec, code, machine, ran_in)
 
     def start(self, spec: JobSpec, bundle: Bundle, key: str | None = None) -> LocalJob:
-        from launcher.spec.load import respec
-
-        if key is not None and (job := self._newest_of(job_name(spec.name, key))):
-            job.wait()
-            return self.resume(job, job.record, respec(job.record.spec)) if job.was_cut_short() else job
+        if key is not None and (job := self.pick_up(spec, key)):
+            return job
         bundle.archive()
         runner = self.runner(spec, bundle.code)
         return runner.run(runner.plan(name=job_name(spec.name, key)), on_line=self._show)
+
+    def pick_up(self, spec: JobSpec, key: str) -> LocalJob | None:
+        """Waits for the run's newest job, and continues it if it was cut short."""
+        from launcher.spec.load import respec
+
+        run, base = job_name(spec.name, key), base_name(spec.name)
+        namesakes = (LocalJob(job.name) for job in self.list_jobs(contains=base) if without_suffix(job.name) == base)
+        if not (job := next((job for job in namesakes if job.record.run == run), None)):
+            return None
+        job.wait()
+        return self.resume(job, job.record, respec(job.record.spec)) if job.was_cut_short() else job
 
     def resume(self, job: LocalJob, record: JobRecord, spec: JobSpec) -> LocalJob:
         """With the earlier job's engine, image and thread count."""
@@ -90,13 +98,11 @@ class LocalBackend(Backend[LocalJob]):
             try:
                 jobs.append(LocalJob(name).describe())
             except LaunchError as error:
+                # Passed over, it would let an older job pass for the newest of its name.
+                if without_suffix(name) == contains:
+                    raise
                 log.warning("%s", error)
         return (job for job in sorted(jobs, key=lambda job: -(job.created or 0)) if status in (None, job.status))
-
-    def _newest_of(self, run: str) -> LocalJob | None:
-        base = without_suffix(run)
-        namesakes = (LocalJob(job.name) for job in self.list_jobs(contains=base) if without_suffix(job.name) == base)
-        return next((job for job in namesakes if job.record.run == run), None)
 
     def _show(self, line: LogLine) -> None:
         if self.on_line and (shown := readable(line)):

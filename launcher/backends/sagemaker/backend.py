@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.job import SageMakerJob, status_from
 from launcher.contract.record import JobRecord
 from launcher.jobs.backend import Backend
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from launcher.backends.sagemaker.draft import Draft
     from launcher.packaging.bundle import Bundle
     from launcher.spec.model import JobSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,22 @@ class SageMakerBackend(Backend[SageMakerJob]):
         return draft.with_context(baked=self.build or spec.image.needs_build)
 
     def start(self, spec: JobSpec, bundle: Bundle, key: str | None = None) -> SageMakerJob:
-        from launcher.backends.sagemaker.submit import submit
+        from launcher.backends.sagemaker.submit import submit, warn_if_other
 
         with self._starting:
             draft = self.draft(spec, bundle, key)
+            if key is not None and (job := self.pick_up(spec, key)):
+                warn_if_other(job, draft.plan())
+                return job
             return submit(draft, bundle, repeatable=key is not None, sdk=self.sdk, on_upload=self.on_upload)
+
+    def pick_up(self, spec: JobSpec, key: str) -> SageMakerJob | None:
+        job = SageMakerJob(self.account.for_spec(spec), job_name(spec.name, key))
+        if not job.exists():
+            return None
+        log.info("%s was submitted before, so nothing new was started.", job.name)
+        remember(job.name, job.account.region, job.account.profile)
+        return job
 
     def resume(self, job: SageMakerJob, record: JobRecord, spec: JobSpec) -> SageMakerJob:
         from launcher.backends.sagemaker.resume import resume

@@ -7,7 +7,6 @@ from functools import partial
 from types import ModuleType
 
 from launcher.backends.sagemaker.draft import Draft, announce
-from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.ownership import Claim
 from launcher.backends.sagemaker.uploads import upload_bundle
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 
 def submit(draft: Draft, bundle: Bundle, *, repeatable: bool, sdk: bool, on_upload: OnUpload | None) -> SageMakerJob:
     plan = draft.plan()
-    if repeatable and (job := _submitted_before(draft, plan)):
-        return job
     claim = check(draft, plan, sdk=sdk)
     announce(plan)
     upload_bundle(draft.objects, bundle, plan.record.bundle_uri, on_upload)
@@ -39,6 +36,14 @@ def check(draft: Draft, plan: Plan, *, sdk: bool) -> Claim:
     return draft.check(plan)
 
 
+def warn_if_other(job: SageMakerJob, plan: Plan) -> None:
+    """For a job that was submitted with this plan's key."""
+    wanted = (plan.record.code.sha256, plan.request["HyperParameters"], plan.record.settings)
+    # A retried CI step may be checked out in another folder, which changes the spec's paths and nothing else.
+    if job.record and (job.record.code.sha256, job.description.get("HyperParameters"), job.record.settings) != wanted:
+        log.warning("it has other code or settings than this spec has now. To run these, use another key.")
+
+
 def _quiet_sdk() -> ModuleType:
     for name in ("sagemaker", "sagemaker.config"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -46,16 +51,3 @@ def _quiet_sdk() -> ModuleType:
     with redirect_stdout(sys.stderr):
         from launcher.backends.sagemaker.sdk import arguments
     return arguments
-
-
-def _submitted_before(draft: Draft, plan: Plan) -> SageMakerJob | None:
-    job = SageMakerJob(draft.account, plan.name)
-    if not job.exists():
-        return None
-    log.info("%s was submitted with this key before, so nothing new was started.", job.name)
-    wanted = (plan.record.code.sha256, plan.request["HyperParameters"], plan.record.settings)
-    # A retried CI step may be checked out in another folder, which changes the spec's paths and nothing else.
-    if job.record and (job.record.code.sha256, job.description.get("HyperParameters"), job.record.settings) != wanted:
-        log.warning("it has other code or settings than this spec has now. To run these, use another key.")
-    remember(job.name, draft.account.region, draft.account.profile)
-    return job
