@@ -1,6 +1,8 @@
 """Keeps every test, and every process that it starts, away from real credentials and outside addresses."""
 
+import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,8 @@ os.environ.update(
 )
 offline.refuse_outside_addresses()
 job_guard.install()
+# A shell starts a background command with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +48,12 @@ def launch_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("LAUNCH_HOME", str(home))
     return home
+
+
+def pytest_collection_finish():
+    # As in the command. Searching torch's and botocore's many lasting objects for cycles took a sixth of the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 def pytest_itemcollected(item):

@@ -13,6 +13,8 @@ from launcher.jobs import run as runs
 from tests.support.cloud import resume, run_of, submitted
 from tests.support.command import launch, launch_json
 
+pytestmark = pytest.mark.lengthy
+
 TWO_CHOICES = """
 spot: true
 resources: {wait: 1h, fallback: [{instance_type: ml.c5.xlarge, spot: false}]}

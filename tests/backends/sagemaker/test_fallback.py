@@ -10,6 +10,8 @@ from launcher.errors import ServiceError, UsageError
 from tests.support.cloud import PLAIN, resume, run_of, submitted
 from tests.support.command import launch, write_project
 
+pytestmark = pytest.mark.lengthy
+
 THREE_CHOICES = """
 spot: true
 resources:

@@ -15,6 +15,8 @@ from tests.support.cloud import PLAIN, submit, submitted
 from tests.support.command import LAUNCH, launch, launch_json, write_project
 from tests.support.price_list import price_list
 
+pytestmark = pytest.mark.lengthy
+
 CREATE = "sagemaker:CreateTrainingJob"
 
 

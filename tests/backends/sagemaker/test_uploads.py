@@ -10,6 +10,8 @@ from launcher.errors import LaunchError, ServiceError, UsageError
 from launcher.plan.locations import Locations
 from tests.support.cloud import submitted
 
+pytestmark = pytest.mark.lengthy
+
 KEY = "arn:aws:kms:us-east-1:123456789012:key/11111111-2222-3333-4444-555555555555"
 WITH_DATA = "inputs: {train: ../data}\n"
 
