@@ -6,6 +6,7 @@ import atexit
 import os
 import socket
 import sys
+import time
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -23,6 +24,7 @@ from launcher.runtime.training.precision import dtype_named
 from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 
+_GLOO_SETTLE_SECONDS = 0.2
 _DEFAULTS = (0, "float32", None, None)
 _started: tuple[Job, tuple[Any, ...]] | None = None
 
@@ -96,3 +98,6 @@ def _leave() -> None:
     # After an exception the peers are in some other collective, and NCCL would wait for them.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() != "gloo"):
         dist.destroy_process_group()
+        # gloo's threads take the GIL to free the last collective's tensors. One that still waits for it when Python
+        # shuts down aborts the process, and a finished job would read Failed. torch offers no way to join them.
+        time.sleep(_GLOO_SETTLE_SECONDS)
