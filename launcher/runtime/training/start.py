@@ -55,6 +55,7 @@ def init(
     _join(cluster, device)
     # Local hosts share one name, so the launcher's own idea of the host counts too.
     peers = Peers.meet(" ".join([socket.gethostname(), *map(str, map(os.getenv, ("SM_CURRENT_HOST", "GROUP_RANK")))]))
+    atexit.register(_let_gloo_finish, peers)
     spec_scaling = record.settings.scaling if record else {}
     settings = merge_scaling(scaling or {}, spec_scaling, default_scaling or {}, peers.say)
     job = Job(int(seed), device, cluster.local_rank, peers, dtype, settings, record)
@@ -98,6 +99,13 @@ def _leave() -> None:
     # After an exception the peers are in some other collective, and NCCL would wait for them.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() != "gloo"):
         dist.destroy_process_group()
-        # gloo's threads take the GIL to free the last collective's tensors. One that still waits for it when Python
-        # shuts down aborts the process, and a finished job would read Failed. torch offers no way to join them.
+
+
+def _let_gloo_finish(peers: Peers) -> None:
+    """gloo's threads take the GIL to free the last collective's tensors, and they outlive a destroyed group.
+
+    One that still waits for it when Python shuts down aborts the process, and a finished job would read Failed.
+    torch offers no way to join them.
+    """
+    if peers.size > 1 or dist.is_initialized():
         time.sleep(_GLOO_SETTLE_SECONDS)

@@ -86,23 +86,53 @@ assert job.save_model(model).exists()
     assert list((run_source(tmp_path / "toolkit", source, prepare=as_sagemaker).layouts[0].root / "saved").iterdir())
 
 
+def finish_under_torchrun(folder, source):
+    """Unlike a forked rank, these go through Python's own shutdown."""
+    (folder / "train.py").write_text(source)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    env = {**os.environ, "LAUNCH_CHECKPOINT_DIR": "kept", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*command, f"--master-port={free_port()}", "train.py"], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
 @pytest.mark.job
 def test_under_real_torchrun_a_loop_left_open_finishes_its_save_and_exits_quietly(tmp_path):
-    (tmp_path / "train.py").write_text("""
+    source = """
 import torch
 from launcher import runtime
 job = runtime.init()
 loop = job.loop(range(640), epochs=1, state={"model": job.wrap(torch.nn.PReLU())}, workers=1)
 next(loop).milestone()
 next(loop)
-""")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    env = {**os.environ, "LAUNCH_CHECKPOINT_DIR": "kept", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*command, f"--master-port={free_port()}", "train.py"], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+"""
+    finish_under_torchrun(tmp_path, source)
     assert len(list(tmp_path.glob("kept/step-000000001-*/manifest.json"))) == 1
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [("", ""), ("", "dist.destroy_process_group()"), ("dist.init_process_group('gloo')", "print(flush=True)")],
+    ids=["our-group", "destroyed-by-the-script", "made-by-the-script"],
+)
+def test_a_finished_rank_is_not_aborted_by_a_gloo_thread_that_waits_for_the_gil(tmp_path, first, last):
+    source = f"""
+import sys, time, torch, torch.distributed as dist
+from launcher import runtime
+{first}
+job = runtime.init()
+model = job.wrap(torch.nn.PReLU())
+# As on a busy machine, gloo's thread gets no turn to free these tensors before the script ends.
+sys.setswitchinterval(60)
+dist.all_reduce_coalesced([torch.ones(1) for _ in range(2000)], async_op=True)
+end = time.monotonic() + 1
+while time.monotonic() < end:
+    pass
+{last}
+"""
+    finish_under_torchrun(tmp_path, source)
 
 
 def test_flags_override_the_spec_aloud_and_defaults_stay_out_of_what_the_spec_sets():
