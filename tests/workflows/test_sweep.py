@@ -65,6 +65,14 @@ def test_a_damaged_job_is_not_passed_over_for_an_older_one_and_a_finished_sweep_
     assert "cannot tell" in launch("logs", newer.name).stderr
 
 
+@pytest.mark.job
+def test_a_damaged_job_of_another_run_does_not_stop_a_sweep_of_its_name(tmp_path):
+    spec = plain_project(tmp_path, "")
+    JobFolder(run(spec).name).state.write_text("{")
+    result = launch_json("sweep", spec, "--local", "--engine", "process", "--grid", "hyperparameters.x=1")
+    assert [job["status"] for job in result["jobs"]] == ["Completed"]
+
+
 def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clients(inert, tmp_path):
     text = "name: grid\nresources: {hourly_price: 2, max_run: 58m}\ncheckpoints:\n  uri: s3://${bucket}/runs/\n"
     command = ["sweep", write_project(tmp_path, PLAIN + text), "--grid", "hyperparameters.x=1,2,3", "--parallel", "2"]

@@ -15,7 +15,7 @@ from launcher.jobs.backend import Backend
 from launcher.jobs.job import TrainingJob
 from launcher.jobs.logs import LogLine, readable
 from launcher.jobs.status import Status
-from launcher.plan.names import base_name, job_name, without_suffix
+from launcher.plan.names import job_name, without_suffix
 
 if TYPE_CHECKING:
     from launcher.backends.local.runner import Runner
@@ -51,10 +51,11 @@ class LocalBackend(Backend[LocalJob]):
         """Waits for the run's newest job, and continues it if it was cut short."""
         from launcher.spec.load import respec
 
-        run, base = job_name(spec.name, key), base_name(spec.name)
-        namesakes = (LocalJob(job.name) for job in self.list_jobs(contains=base) if without_suffix(job.name) == base)
-        if not (job := next((job for job in namesakes if job.record.run == run), None)):
+        run = job_name(spec.name, key)
+        namesakes = (LocalJob(name) for name in local_names() if without_suffix(name) == without_suffix(run))
+        if not (earlier := [job for job in namesakes if job.record.run == run]):
             return None
+        job = max(earlier, key=lambda each: each.state().created)
         job.wait()
         return self.resume(job, job.record, respec(job.record.spec)) if job.was_cut_short() else job
 
