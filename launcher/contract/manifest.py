@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST_FILE = "manifest.json"
 
 _FOLDER = re.compile(r"step-(\d+)-[0-9a-f]{8}")
@@ -59,6 +59,7 @@ class Manifest:
     milestone: bool
     follows: int | None  # the newest step that was known to be stored when this one was written
     files: dict[str, FileFacts]  # by relative path, with slashes
+    format: int = 1  # what a reader must know to read the files
 
     def __post_init__(self) -> None:
         if any(part in ("", ".", "..") or "\0" in part for file in self.files for part in re.split(r"[/\\]", file)):
@@ -73,7 +74,7 @@ class Manifest:
         return f"{folder}/{file}"
 
     def to_json(self) -> bytes:
-        body = {"format": FORMAT, **asdict(self)}
+        body = {"format": self.format, **asdict(self)}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
 
     @classmethod

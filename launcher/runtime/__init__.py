@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.contract.manifest import CheckpointError
     from launcher.runtime.training.best import Best
-    from launcher.runtime.training.finite import NonFiniteLoss
+    from launcher.runtime.training.guards.finite import NonFiniteLoss
     from launcher.runtime.training.job import Job
     from launcher.runtime.training.schedule import Schedule, cosine, step_decay
     from launcher.runtime.training.start import init
@@ -23,7 +23,7 @@ _MODULES = {
     "Best": "runtime.training.best",
     "CheckpointError": "contract.manifest",
     "Job": "runtime.training.job",
-    "NonFiniteLoss": "runtime.training.finite",
+    "NonFiniteLoss": "runtime.training.guards.finite",
     "Schedule": "runtime.training.schedule",
     "Step": "runtime.training.step",
     "cosine": "runtime.training.schedule",

@@ -89,7 +89,7 @@ def test_the_spec_trains_on_spot_from_weights_in_s3_and_survives_an_interruption
     assert job.wait() == "Completed", job.text()
 
     assert "Resuming from step 2" in job.text()
-    assert f"Not loading s3://{standin.bucket}/start.pt" in job.text()
+    assert job.text().count(f"tensors from s3://{standin.bucket}/start.pt") == 2
     assert "GENERATED" not in job.text()
     launch("fetch", name, "-o", tmp_path / "result")
     weights = torch.load(tmp_path / "result/model/model.pt")

@@ -50,13 +50,13 @@ class CheckpointWriter:
         """The folder to make and fill on this host. Steps must rise, as a name may never be written twice."""
         return self._place.files / folder_name(step, self._attempt)
 
-    def save(self, step: int, streams: Streams = (), *, milestone: bool) -> None:
+    def save(self, step: int, streams: Streams = (), *, milestone: bool, format: int = 1) -> None:
         """Writes the streams, seals them with all else in the hosts' folders, stores that checkpoint and prunes.
 
         Retries until the store has it. Under `hurry` it returns after a failed try, and leaves it to a later call.
         """
         try:
-            self._seal(step, streams, milestone)
+            self._seal(step, streams, milestone, format)
             self._deliver(OUTAGE_PATIENCE_SECONDS)
         except OSError as error:
             raise self._explained(error, step) from error
@@ -78,7 +78,7 @@ class CheckpointWriter:
                 return
             time.sleep(0.1)
 
-    def _seal(self, step: int, streams: Streams, milestone: bool) -> None:
+    def _seal(self, step: int, streams: Streams, milestone: bool, format: int) -> None:
         taken, folder, writers = time.time(), self.folder(step), self._writers
         own = {file: _write(folder / file, pieces) for file, pieces in streams}
         # Past this exchange every rank has finished writing.
@@ -92,7 +92,7 @@ class CheckpointWriter:
                 raise CheckpointError(f"the checkpoint at step {step} would hold two files named {file}. Rename one.")
         if not files:
             raise CheckpointError(f"the checkpoint at step {step} is empty: nothing was written to {folder}.")
-        manifest = Manifest(step, taken, self._place.run, milestone, self._retention.newest_stored, files)
+        manifest = Manifest(step, taken, self._place.run, milestone, self._retention.newest_stored, files, format)
         # It takes the place of any that still wait, except milestones.
         for name in [name for name, (waiting, _) in self._backlog.items() if not waiting.milestone]:
             del self._backlog[name]

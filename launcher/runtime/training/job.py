@@ -7,13 +7,13 @@ import json
 import os
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.layout import Layout
 from launcher.contract.lines import format_metrics
@@ -25,10 +25,13 @@ from launcher.runtime.training import channels, models, weights
 from launcher.runtime.training.best import Best
 from launcher.runtime.training.data.batches import BatchRequest, Collate, load_batches, size_of
 from launcher.runtime.training.data.feed import Feed, Share, plan_order
+from launcher.runtime.training.guards.patrol import Guards
 from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import dtype_named
-from launcher.runtime.training.state import TrainingState
+from launcher.runtime.training.seeds import undisturbed
+from launcher.runtime.training.state.holders import TrainingState
+from launcher.runtime.training.state.inventory import stateful_objects
 from launcher.runtime.training.step import Step
 from launcher.runtime.training.vote import Action
 
@@ -61,10 +64,10 @@ class Job:
         self.checkpoint_dir = place.folder if place else None
         self._reader = CheckpointReader(place, peers) if place else None
         self.resuming = self._reader is not None and self._reader.has_begun
-        self._replicas: list[DistributedDataParallel] = []
+        self._wrapped: list[models.WrappedModel] = []
         self._loop: Loop | None = None
         self._has_kept_state = False
-        self._skipped_weights: list[tuple[nn.Module, str, bool]] = []
+        self._skipped_weights: list[tuple[nn.Module, Exception]] = []
 
     @property
     def model_dir(self) -> Path:
@@ -107,12 +110,14 @@ class Job:
         if shard is not None:
             if bucket_mb is not None:
                 raise ValueError("bucket_mb is a setting of DDP, and has no effect on a sharded model. Give only one.")
-            return models.shard(model, self.device, [shard] if isinstance(shard, type) else shard, dtype)
-        model = model.to(self.device)
-        if self.world_size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
-            return model
-        self._replicas.append(models.replicate(model, self.device, bucket_mb, dtype))
-        return self._replicas[-1]
+            model = models.shard(model, self.device, [shard] if isinstance(shard, type) else shard, dtype)
+        else:
+            model = model.to(self.device)
+        replica = None
+        if shard is None and self.world_size > 1 and any(each.requires_grad for each in model.parameters()):
+            replica = models.replicate(model, self.device, bucket_mb, dtype)
+        self._wrapped.append(models.WrappedModel(model, replica, self._peers, dtype))
+        return model if replica is None else replica
 
     def autocast(self) -> torch.autocast:
         """For the forward pass and the loss, in the precision given to `init`."""
@@ -145,21 +150,24 @@ class Job:
         share = Share.of(self._peers, self._peers.gather(size_of(dataset)), per_host=self._per_host(per_host))
         order = plan_order(share, self.scaling, self._scaling_settings, drop_last=drop_last)
         feed = Feed(self.seed, share, order, group_by)
-        kept = TrainingState(state or {}, self._scaler, self._say)
+        objects, saved = stateful_objects(), self._reader is not None
+        kept = TrainingState(
+            state or {}, self._scaler, self._say, wrapped=self._wrapped, candidates=objects, saved=saved
+        )
         if kept and self._reader and self._has_kept_state:
             raise RuntimeError("a job has one line of checkpoints, so only one job.loop can take `state`.")
         self._has_kept_state |= bool(kept)
         self._describe(share, kept)
-        while kept and self._skipped_weights:
-            model, source, strict = self._skipped_weights.pop(0)
+        skipped, self._skipped_weights = (self._skipped_weights, []) if kept else ([], self._skipped_weights)
+        for model, error in skipped:
             if not kept.holds(model):
-                self._say(f"Loading {source} after all: it is for a model that is not in `state`.")
-                self.load_weights(model, source, strict)
+                raise error
         self._loop = Loop(
             job_name=self._name,
             device=self.device,
             peers=self._peers,
-            replicas=self._replicas,
+            guards=Guards(self._peers, kept, objects),
+            lacks_weights=bool(skipped),
             reader=self._reader if kept else None,
             state=kept,
             feed=feed,
@@ -204,7 +212,14 @@ class Job:
             BatchRequest(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
             for start in indices[::batch_size][share.rank :: share.size]
         )
-        yield from load_batches(dataset, requests, collate, workers, self.device)
+        with closing(load_batches(dataset, requests, collate, workers, self.device)) as batches:
+            while True:
+                # Without workers, loading seeds this process's own generators.
+                with undisturbed():
+                    loaded = list(islice(batches, 1))
+                if not loaded:
+                    return
+                yield loaded.pop()
 
     def sum(self, **totals: Any) -> dict[str, float]:
         """Adds up each number over the ranks, in double precision."""
@@ -227,12 +242,17 @@ class Job:
         return Best(model, self.model_dir / name, mode, self._peers)
 
     def load_weights(self, model: nn.Module, source: str | os.PathLike[str], strict: bool = True) -> None:
-        """Initial weights, unless a checkpoint will replace them. Without `strict`, takes the tensors that fit."""
-        if self.resuming and not self._has_kept_state:
-            self._say(f"Not loading {source}: this run has a checkpoint of its own.")
-            self._skipped_weights.append((model, os.fspath(source), strict))
-        else:
+        """Initial weights. Without `strict`, takes the tensors that fit.
+
+        They are loaded in every attempt, since the script may copy them before a checkpoint replaces them.
+        """
+        try:
             weights.load_weights(model, os.fspath(source), self._peers, self._say, strict=strict)
+        except weights.UNUSABLE as error:
+            if not self.resuming or self._has_kept_state:
+                raise
+            self._say(f"Warning: {str(error).rstrip('.')}. Going on without: this run has a checkpoint of its own.")
+            self._skipped_weights.append((model, error))
 
     def _per_host(self, per_host: bool | None) -> bool:
         return any(channels.sharded(os.environ)) if per_host is None else per_host

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from launcher.contract.events import LoopEvent, format_event
 from launcher.contract.layout import STOPPED_EXIT_CODE
@@ -26,11 +26,13 @@ from launcher.runtime.training.data.batches import Collate, load_batches
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import Cursor
 from launcher.runtime.training.drill import Drill
-from launcher.runtime.training.finite import LossGuard, check_weights
+from launcher.runtime.training.guards.finite import LossGuard, check_weights
+from launcher.runtime.training.guards.patrol import Guards
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
-from launcher.runtime.training.state import TrainingState
+from launcher.runtime.training.state.curves import ResumePoint
+from launcher.runtime.training.state.holders import TrainingState
 from launcher.runtime.training.step import Step, StepContext
 from launcher.runtime.training.throughput import ThroughputMeter
 from launcher.runtime.training.vote import Action, Vote
@@ -57,7 +59,8 @@ class Loop:
     job_name: str | None
     device: torch.device
     peers: Peers
-    replicas: Sequence[DistributedDataParallel]
+    guards: Guards
+    lacks_weights: bool  # job.load_weights went on without some
     reader: CheckpointReader | None  # None: no checkpoints
     state: TrainingState
     feed: Feed
@@ -74,6 +77,7 @@ class Loop:
         self._drill = Drill(self.peers)
         self._vote = Vote(self.peers)
         self._saver: Saver | None = None
+        self._context: StepContext | None = None  # of the step in progress
 
     def run(self, dataset: Any, collate: Collate | None, workers: int) -> Iterator[Step]:
         tell_supervisor("loop")
@@ -82,16 +86,23 @@ class Loop:
         start, order = self._cursor, self.feed.order
         total, end = self._bounds()
         self.step = start.step
+        self.guards.begin(resumed=start.step > 0)
         begun = LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0)
         self.peers.say(format_event(begun))
         meter = ThroughputMeter(self.peers.say, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
-        with self._noting_sigterm(), closing(load_batches(dataset, requests, collate, workers, self.device)) as batches:
+        with (
+            self._noting_sigterm(),
+            self.guards.optimizers.watching(self._before_update),
+            closing(load_batches(dataset, requests, collate, workers, self.device)) as batches,
+        ):
             timed = meter.timing(batches)
             try:
                 for planned in islice(order.steps(start), end - start.step):
                     self._set_learning_rates(planned.start)
-                    context = StepContext(planned, self.peers, self.feed, timed, self.replicas, self.state.scaler)
+                    known = self.guards.optimizers.all_parameters
+                    context = StepContext(planned, self.peers, self.feed, timed, self.state, known, self._before_update)
+                    self._context = context
                     self.step = planned.end.step
                     yield Step(context)
                     if self._conclude(context, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
@@ -129,19 +140,31 @@ class Loop:
         end = total if length.pause_after is None else min(total, self._job_start + length.pause_after)
         return total, done if self._stopped else max(done, end)
 
-    def _set_learning_rates(self, cursor: Cursor) -> None:
+    def _position(self, cursor: Cursor) -> int:
         # A curve that is laid out in epochs has to follow the samples when a resume changes the batch.
-        position = cursor.step if self.length.epochs is None else self.feed.order.position(cursor)
+        return cursor.step if self.length.epochs is None else self.feed.order.position(cursor)
+
+    def _set_learning_rates(self, cursor: Cursor) -> None:
         for schedule in self.state.schedules:
-            schedule.apply(position)
+            schedule.apply(self._position(cursor))
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if context := self._context:
+            self.state.take_in_new_groups(self._position(context.planned.start))
+            self.guards.before_update(optimizer, early=bool(context.waiting) and context.own_loss is not None)
 
     def _conclude(self, context: StepContext, meter: ThroughputMeter, *, last: bool) -> Action:
         saver, planned = self._saver, context.planned
         self._cursor = planned.end
         context.finish()
+        self.state.take_in_new_groups(self._position(planned.start))
+        if saver:
+            self.state.gradients.after_step(watched=context.own_loss is not None, applied=self.guards.has_updated)
+        if self.guards.after_step():
+            self.requested |= Action.CHECK
         if context.own_loss is not None:
             self._guard.note(planned.start.step, context.own_loss)
-        elif self.state.trained and len(planned.micro_batches) > 1 and not self._warned:
+        elif len(planned.micro_batches) > 1 and not self._warned and self.state.trained:
             self._warned = True
             self.peers.say(
                 f"Warning: step {planned.start.step} did not call step.backward(loss). loss.backward() does not weight "
@@ -154,8 +177,14 @@ class Loop:
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
         decision = self._agree(milestone=context.milestone, landmark=last or planned.ends_epoch or self.evaluated)
         self._stopped = Action.STOP in decision
-        if saver and (decision or last):
-            saver.save(self.step, self._facts(), self.state.capture, milestone=Action.MILESTONE in decision)
+        if Action.CHECK in decision:
+            self.guards.restart()
+        checked = partial(self.guards.check, self.step, saver)
+        if saver and (decision & ~Action.CHECK or last):
+            saver.save(self.step, self._facts(), checked, milestone=Action.MILESTONE in decision)
+        elif self.guards.due or last or self._stopped:
+            self._guard.check()
+            checked()
         return decision
 
     def _agree(self, *, milestone: bool, landmark: bool) -> Action:
@@ -197,6 +226,8 @@ class Loop:
             "stopped": self._stopped,
             "job": self.job_name,
             "job_start": self._job_start,
+            "total": self._bounds()[0],
+            "outside": self.guards.omissions.digests if self.guards.omissions else [],
             **self._identity(),
             **self._shape(),
         }
@@ -227,7 +258,7 @@ class Loop:
         # Unless the model is sharded, rank 0 writes alone.
         writer = CheckpointWriter(place, peers.another_line() if mesh else Peers(), reader.found)
         writes = bool(mesh) or peers.rank == 0
-        streams = partial(_checked_files, self.state.trained, self._drill)
+        streams = partial(_checked_files, self.state, self._drill)
         self._saver = Saver(place.settings, peers, writer, writes, streams, lambda: tell_supervisor("saved"))
 
     def _await_agent(self, saver: Saver) -> None:
@@ -244,7 +275,8 @@ class Loop:
         self._stopped = facts["stopped"]
         self._job_start = facts["job_start"] if self.job_name and facts["job"] == self.job_name else cursor.step
         say(f"Resuming from step {cursor.step}: epoch {cursor.epoch}, sample {cursor.offset}.")
-        self.state.restore(checkpoint, self.device)
+        self._compare_outside(checkpoint)
+        self.state.restore(checkpoint, self.device, self._resume_point(facts))
         if changed := {name: now for name, now in self._shape().items() if facts[name] != now}:
             if changed.keys() & {"global_batch", "drop_last"}:
                 effect = "The position is kept in samples, and the steps from here differ from an undisturbed run's."
@@ -257,9 +289,24 @@ class Loop:
             say("The script had called job.stop(), so no step is left.")
         self._set_learning_rates(cursor)
 
+    def _resume_point(self, facts: dict[str, Any]) -> ResumePoint:
+        cursor, position = self._cursor, self._position(self._cursor)
+        batch = facts["global_batch"] // len(self.feed.share.sizes)
+        then = replace(self.feed.order, global_batch=batch, drop_last=facts["drop_last"]).position(cursor)
+        other_length = facts.get("total") != self._bounds()[0]
+        return ResumePoint(cursor.epoch, position if self.length.epochs is None else then, position, other_length)
 
-def _checked_files(trained: list[str], drill: Drill, step: int, snapshot: Snapshot) -> Streams:
-    check_weights(step, snapshot.copies(trained))
+    def _compare_outside(self, checkpoint: Restored) -> None:
+        omissions, digests = self.guards.omissions, checkpoint.facts.get("outside")
+        for model in self.peers.from_first(omissions.unlike(digests) if omissions and digests is not None else []):
+            problem = f"{model} is not in `state`, and its weights are not those that it had in the last attempt"
+            if self.lacks_weights:
+                raise checkpoint.mismatch(f"{problem}, since initial weights could not be loaded")
+            self.peers.say(f"Warning: {problem}. Make it alike in every attempt, or add it to `state`.")
+
+
+def _checked_files(state: TrainingState, drill: Drill, step: int, snapshot: Snapshot) -> Streams:
+    check_weights(step, snapshot.copies(state.trained))
     for stream in snapshot.files():
         yield stream
         drill.while_saving(step)

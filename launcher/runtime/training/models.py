@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,40 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.storage import replacing
-from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.training.averaging import average_gradients
+from launcher.runtime.training.peers import Peers
+
+
+class WrappedModel:
+    """A model that `job.wrap` keeps alike on all ranks. DDP knows only the parameters that were trained at the time."""
+
+    def __init__(self, module: nn.Module, replica: Any, peers: Peers, reduce_dtype: torch.dtype | None) -> None:
+        self.module, self.replica, self._peers, self._reduce_dtype = unwrap(module), replica, peers, reduce_dtype
+        ignored = replica.parameters_to_ignore if replica else ()
+        parameters = [each for name, each in module.named_parameters() if name not in ignored and not is_sharded(each)]
+        self.synchronised = parameters if replica else []
+        self._frozen = [each for each in parameters if not each.requires_grad and peers.size > 1]
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self.replica.no_sync() if self.replica else nullcontext()
+
+    def average_unfrozen(self) -> None:
+        if unfrozen := [each for each in self._frozen if each.requires_grad]:
+            average_gradients(unfrozen, self._peers, self._reduce_dtype)
+
+    def put_gradients_in_buckets(self, wanted: set[int]) -> None:
+        """Gives these parameters a gradient of zero that lies in DDP's bucket, as one that outlives a step does.
+
+        DDP divides those by the world size. Others it multiplies by the reciprocal, which rounds differently.
+        """
+        known = wanted - set(map(id, self._frozen))
+        if parameters := [each for each in self.synchronised if id(each) in known and each.requires_grad]:
+            with torch.enable_grad():
+                zero = torch.stack([each.sum().float() * 0 for each in parameters]).sum()
+                self.replica.reducer.prepare_for_forward()
+                self.replica.reducer.prepare_for_backward([zero])
+                zero.backward()
 
 
 def replicate(

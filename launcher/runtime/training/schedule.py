@@ -25,7 +25,7 @@ class Schedule:
         if step < self._warmup:
             factor *= self._warmup_from + (1 - self._warmup_from) * step / self._warmup
         for group in self._optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * factor
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 
     def state_dict(self) -> dict[str, Any]:
         return {}

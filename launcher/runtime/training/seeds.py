@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 
 import numpy as np
@@ -30,3 +32,15 @@ def reseed(*where: int | str) -> None:
     seed = reseed_cpu(*where)
     if torch.cuda.is_initialized():
         torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the CPU's generators go on afterwards from where they were."""
+    for_torch, for_python, for_numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(for_torch)
+        random.setstate(for_python)
+        np.random.set_state(for_numpy)

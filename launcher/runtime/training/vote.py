@@ -19,6 +19,7 @@ class Action(Flag):
     MILESTONE = auto()
     STOP = auto()  # the script is done
     LEAVE = auto()  # SIGTERM
+    CHECK = auto()  # something has begun to train, which the guards should look at
 
 
 class Vote:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import random
 import shutil
 import tarfile
 import tempfile
@@ -15,11 +14,13 @@ import torch
 from torch import nn
 
 from launcher.contract.storage import open_store
-from launcher.runtime.checkpoints.tensors.snapshot import is_sharded
+from launcher.runtime.checkpoints.tensors.compound import is_sharded
 from launcher.runtime.checkpoints.tensors.tensorfile import TensorFile
 from launcher.runtime.training.models import differences, misfits, unwrap
 from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.seeds import undisturbed
 
+UNUSABLE = (OSError, ValueError)  # what load_weights raises for a source that is gone, damaged or does not fit
 _USUAL_NAMES = ("model.pt", "model.safetensors", "model.tar.gz")
 _ARCHIVES = (".tar.gz", ".tgz")
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".safetensors", *_ARCHIVES)
@@ -28,10 +29,24 @@ _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".safetensors", *_ARCHI
 def load_weights(model: nn.Module, source: str, peers: Peers, say: Callable[[str], None], *, strict: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="launch-weights-") as scratch:
         # One rank of each host downloads and unpacks.
-        path = peers.gather(_fetch(source, Path(scratch)) if peers.leads_host else None)[peers.neighbours[0]]
-        assert path
-        _assign(unwrap(model), _read(path, source), source, say, strict=strict)
-        peers.barrier()
+        path = _together(peers, lambda: _fetch(source, Path(scratch)) if peers.leads_host else None)[
+            peers.neighbours[0]
+        ]
+        _together(peers, lambda: _assign(unwrap(model), _read(path, source), source, say, strict=strict))
+
+
+def _together(peers: Peers, work: Callable[[], Any]) -> list[Any]:
+    """Every rank's result. If the weights are unusable on any, all raise, so that all can go on without them."""
+    try:
+        result = work()
+    except UNUSABLE as error:
+        peers.gather(error)
+        raise
+    results = peers.gather(result)
+    for each in results:
+        if isinstance(each, UNUSABLE):
+            raise each
+    return results
 
 
 def _fetch(source: str, scratch: Path) -> Path:
@@ -42,9 +57,8 @@ def _fetch(source: str, scratch: Path) -> Path:
         key = key or _choose((entry.key for entry in store.list()), source)
         path = scratch / PurePosixPath(key).name
         # boto3 draws a temporary name from `random`, which would put this rank out of step with the others.
-        draws = random.getstate()
-        store.download(key, path)
-        random.setstate(draws)
+        with undisturbed():
+            store.download(key, path)
     elif path.is_dir():
         path /= _choose((entry.key for entry in open_store(path.absolute().as_uri()).list()), source)
     elif not path.exists():

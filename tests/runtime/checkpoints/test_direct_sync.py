@@ -184,4 +184,4 @@ def test_initial_weights_come_from_s3_once_for_each_host_and_yield_to_a_checkpoi
     assert largest_difference(run.start(2, epochs=0).finish().weights(), donor.weights()) == 0
     assert sum(method == "GET" and path.endswith("model.pt") for method, path, _ in s3.requests) == 1
     run.interrupt("term:1")
-    assert "this run has a checkpoint of its own" in run.start().finish().log
+    assert "Loaded 6 tensors" in run.start().finish().log

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,11 @@ def files_needed(folder: Path, ranks: Iterable[int], world_size: int) -> Iterato
 class Restored:
     """A checkpoint whose files have been checked on this host."""
 
-    def __init__(self, folder: Path, where: str, mesh: Any) -> None:
+    def __init__(self, folder: Path, where: str, mesh: Any, originals: Mapping[str, Any] | None = None) -> None:
         self.facts = json.loads((folder / STATE_FILE).read_bytes())
         self._states = self.facts.pop("state")
         self._folder, self._where, self._mesh = folder, where, mesh
+        self._originals, self._common = originals or {}, TensorFile(folder / TENSOR_FILE)
         self.names = list(self._states)
         self.sharded = any(_sharded(self._states))
 
@@ -42,18 +43,20 @@ class Restored:
 
     def load(self, name: str, device: torch.device | None) -> Any:
         """One entry of `state`. Tensors that were on a GPU go to `device`, if one is given."""
-        common, shards = TensorFile(self._folder / TENSOR_FILE), {}
+        loaded = {}
         if nodes := list(_sharded(self._states[name])):
             from launcher.runtime.checkpoints.tensors.shards import load
 
-            shards = load(self._folder, nodes, self.facts["world_size"], self._mesh)
+            loaded = load(self._folder, nodes, self.facts["world_size"], self._mesh)
 
         def fetch(node: tree.Node) -> torch.Tensor:
-            if node["kind"] == "sharded":
-                return shards[node["name"]]
-            return _laid_out(common[node["name"]], node["stride"]).to(device if node["on_device"] else None)
+            # What was one tensor under two paths is one again.
+            if node["name"] not in loaded:
+                tensor = _laid_out(self._common[node["name"]], node["stride"])
+                loaded[node["name"]] = tensor.to(device if node["on_device"] else None)
+            return loaded[node["name"]]
 
-        return tree.decode(self._states[name], fetch)
+        return tree.decode(self._states[name], fetch, self._originals)
 
 
 def _laid_out(tensor: torch.Tensor, stride: list[int]) -> torch.Tensor:
@@ -65,8 +68,4 @@ def _laid_out(tensor: torch.Tensor, stride: list[int]) -> torch.Tensor:
 
 
 def _sharded(node: Any) -> Iterator[tree.Node]:
-    if isinstance(node, dict) and node.get("kind") == "sharded":
-        yield node
-    elif isinstance(node, dict | list):
-        for item in node.values() if isinstance(node, dict) else node:
-            yield from _sharded(item)
+    return (each for each in tree.nodes_in(node) if each.get("kind") == "sharded")

@@ -55,6 +55,12 @@ class Saver:
         self._thread = Thread(target=self._in_background, args=(step, milestone), name="checkpoint", daemon=True)
         self._thread.start()
 
+    def read_back(self, states: Mapping[str, Any], originals: Mapping[str, Any]) -> dict[str, Any]:
+        """For rank 0: takes the states as `save` does, stores nothing, and gives what a restore would read."""
+        self.wait()
+        self._snapshot.take({}, states)
+        return self._snapshot.read_back(originals)
+
     def check(self) -> None:
         """Raises what went wrong in the background."""
         if error := self._error:
@@ -71,7 +77,8 @@ class Saver:
 
     def _in_background(self, step: int, milestone: bool) -> None:
         try:
-            self.writer.save(step, self.streams(step, self._snapshot), milestone=milestone)
+            streams = self.streams(step, self._snapshot)
+            self.writer.save(step, streams, milestone=milestone, format=self._snapshot.format)
             if not self.writer.failing_since:
                 self.on_saved()
         except BaseException as error:

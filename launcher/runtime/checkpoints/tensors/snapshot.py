@@ -9,19 +9,16 @@ from typing import Any
 import torch
 
 from launcher.runtime.checkpoints.tensors import tree
+from launcher.runtime.checkpoints.tensors.compound import is_sharded, is_wrapper, local
 from launcher.runtime.checkpoints.tensors.tensorfile import DTYPE_NAMES, serialized
 
 STATE_FILE = "state.json"
 TENSOR_FILE = "tensors.safetensors"
+CHANGES = "@changes"  # the entry for what training has changed outside the state dicts, if it has
 
 
 def shard_file(rank: int) -> str:
     return f"shard-{rank:05d}.safetensors"
-
-
-def is_sharded(tensor: Any) -> bool:
-    """True of a DTensor. Importing that class takes longer than a small job's start."""
-    return hasattr(tensor, "device_mesh")
 
 
 class Snapshot:
@@ -49,7 +46,7 @@ class Snapshot:
                 shards[path] = tensor.to_local()
                 shape = {"shape": tensor.shape, "dim": tensor.placements[0].dim, "dtype": DTYPE_NAMES[tensor.dtype]}
                 return {"kind": "sharded", "name": path, **shape}
-            tensor = tensor.to_local() if is_sharded(tensor) else tensor
+            tensor = local(tensor)
             # Tied weights are stored once.
             name = names.setdefault(_identity(tensor), path)
             common[name] = tensor
@@ -67,16 +64,35 @@ class Snapshot:
         held = self._common | self._shards
         return {path: held[path] for path in paths if path in held}
 
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it, so that earlier releases open all that they would read rightly."""
+        states = self._document["state"]
+        newer = CHANGES in states or any(node.get("kind") in tree.KINDS_OF_FORMAT_2 for node in tree.nodes_in(states))
+        return 2 if newer else 1
+
+    def read_back(self, originals: Mapping[str, Any]) -> dict[str, Any]:
+        """On rank 0, the states as a restore would read them, but with its own shards and without copying."""
+        held = self._common | self._shards
+        states = json.loads(self._text())["state"]
+        return {name: tree.decode(node, lambda each: held[each["name"]], originals) for name, node in states.items()}
+
+    def _text(self) -> bytes:
+        return json.dumps(self._document, separators=(",", ":")).encode()
+
     def files(self) -> Iterator[tuple[str, Iterable[bytes | memoryview]]]:
         if self._shards:
             yield shard_file(self._rank), serialized(self._shards)
         if self._rank == 0:
             yield TENSOR_FILE, serialized(self._common)
-            yield STATE_FILE, [json.dumps(self._document, separators=(",", ":")).encode()]
+            yield STATE_FILE, [self._text()]
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    if is_wrapper(tensor):
+        return (id(tensor),)
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""Checks that find, early and by name, what would make a run end wrongly."""

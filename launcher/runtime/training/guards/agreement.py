@@ -1,0 +1,135 @@
+"""Checks that the ranks have the same bits in all that they should."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import IntEnum, auto
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.checkpoints.tensors.tree import leaves
+from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.state.holders import TrainingState
+
+_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class _Verdict(IntEnum):
+    NOT_WRAPPED = auto()
+    FAULT = auto()
+    MAY_BE_MEANT = auto()
+
+
+_ADVICE = {
+    _Verdict.NOT_WRAPPED: "Nothing synchronises it: make it part of a model that goes through job.wrap.",
+    _Verdict.FAULT: (
+        "Call the model that job.wrap returned, and update it on every rank, after `for batch in step`, with settings "
+        "that all ranks share. If the script does so, a device has computed wrongly."
+    ),
+}
+
+
+class ReplicasDiffer(RuntimeError):
+    """The ranks are no longer training one model."""
+
+
+class Agreement:
+    """A difference is a fault in a wrapped model, and in parameters and optimizer state that the ranks all move.
+
+    Elsewhere it may be meant, as in an average that only rank 0 keeps, and gets a warning.
+    """
+
+    def __init__(self, peers: Peers, state: TrainingState) -> None:
+        self._peers, self._state = peers, state
+        self._warned: set[str] = set()
+        self._start: dict[str, int | str] = {}
+        self._synchronised = {id(each) for model in state.wrapped for each in model.synchronised}
+        self._wrapped = {id(each) for model in state.wrapped for each in model.module.parameters()}
+
+    def begin(self, states: Mapping[str, Any], others: Mapping[str, torch.Tensor]) -> None:
+        """`others` are trained parameters that are in none of the state's models."""
+        trained, _ = self._gather(states, others)
+        self._start = fingerprints((path, each) for path, each in trained.items() if id(each) not in self._synchronised)
+
+    def check(self, step: int, states: Mapping[str, Any], others: Mapping[str, torch.Tensor]) -> None:
+        """Collective. Raises on all ranks, or on none."""
+        trained, rest = self._gather(states, others)
+        now = fingerprints((trained | rest).items())
+        first, first_start = self._peers.from_first((now, self._start))
+
+        def is_fault(path: str) -> bool:
+            if path not in trained or id(trained[path]) in self._synchronised:
+                return path in trained
+            began_alike = self._start.get(path) == first_start.get(path)
+            # A checkpoint would give every rank the first's, also where they were meant to differ.
+            return now[path] != self._start.get(path) and (began_alike or (self._state.saved and path not in others))
+
+        def verdict(path: str) -> _Verdict:
+            if not is_fault(path):
+                return _Verdict.MAY_BE_MEANT
+            is_parameter = path in others or path in self._state.parameters
+            return _Verdict.NOT_WRAPPED if is_parameter and id(trained[path]) not in self._wrapped else _Verdict.FAULT
+
+        differing = self._peers.gather(
+            {path: (now[path], verdict(path)) for path in now if now[path] != first.get(path)}
+        )
+        verdicts: dict[str, _Verdict] = {}
+        for path, (_, found) in (item for each in differing for item in each.items()):
+            verdicts[path] = min(found, verdicts.get(path, found))
+        # An unwrapped parameter is named first: through a clipped norm it takes all others with it.
+        for path in sorted(verdicts, key=verdicts.__getitem__):
+            values = [each[path][0] if path in each else first.get(path) for each in differing]
+            problem = f"{path.lstrip('@')} differs between the ranks after step {step} ({_camps(values)})"
+            if verdicts[path] in _ADVICE:
+                more = sum(each in _ADVICE for each in verdicts.values()) - 1
+                problem += f", as do {more} other tensors" if more > 1 else ""
+                raise ReplicasDiffer(f"{problem}. {_ADVICE[verdicts[path]]} This state was not saved.")
+            if (holder := path.partition("/")[0]) not in self._warned:
+                self._warned.add(holder)
+                self._peers.say(f"Warning: {problem}. Only rank 0's can be saved, and a resume gives it to every rank.")
+
+    def _gather(self, states: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters and optimizer state, and the rest."""
+        state, rest = self._state, {}
+        trained = {path: each for path, each in (state.parameters | dict(others)).items() if not is_sharded(each)}
+        # DDP hands out rank 0's buffers before each step.
+        buffers = [each for model in state.wrapped if model.replica for each in model.module.buffers()]
+        seen = set(map(_memory_of, [*trained.values(), *buffers]))
+        of_optimizers = {
+            _memory_of(leaf)
+            for optimizer in state.optimizers.values()
+            for _, leaf in leaves(list(getattr(optimizer, "state", {}).values()), "")
+            if isinstance(leaf, torch.Tensor)
+        }
+        for name in [name for name in state.holders if name in states]:
+            for path, leaf in leaves(states[name], name):
+                if not isinstance(leaf, torch.Tensor):
+                    rest[path] = leaf
+                elif not (
+                    is_sharded(leaf) or path in trained or path.endswith(_BATCH_NORM) or _memory_of(leaf) in seen
+                ):
+                    belongs = isinstance(state.holders[name], Optimizer) or _memory_of(leaf) in of_optimizers
+                    (trained if belongs else rest)[path] = leaf
+        return trained, rest
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[int, int] | int:
+    """The same for a tensor and the view of it that a state dict holds."""
+    ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.numel()) if ordinary else id(tensor)
+
+
+def _camps(values: list[Any]) -> str:
+    camps: dict[Any, list[str]] = {}
+    for rank, value in enumerate(values):
+        camps.setdefault(value, []).append(str(rank))
+    shown = [
+        f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(ranks[:8])}{' and more' * (len(ranks) > 8)}"
+        for ranks in camps.values()
+    ]
+    return " against ".join(shown[:4]) + " and others" * (len(shown) > 4)

@@ -1,0 +1,130 @@
+"""Warns of what changes during training, or between attempts, and is not in `state`.
+
+It only might be wrong: the script may set it anew at each step, or never use it again.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from hashlib import blake2b
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.checkpoints.tensors.tree import items_of, leaves
+from launcher.runtime.training.best import Best
+from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.guards.names import describe
+from launcher.runtime.training.schedule import Schedule
+from launcher.runtime.training.state.holders import TrainingState
+from launcher.runtime.training.state.inventory import outermost
+
+_MOST_ITEMS = 10_000  # a longer list is a dataset
+
+
+class Omissions:
+    """For rank 0. It reads attributes and calls nothing of the script's, since that might wait for the other ranks."""
+
+    def __init__(self, state: TrainingState, objects: Iterable[Any], say: Callable[[str], None]) -> None:
+        self._say, self._held = say, state.held
+        self._tensors = {
+            id(tensor)
+            for each in self._held.values()
+            if isinstance(each, nn.Module)
+            for tensor in (*each.parameters(recurse=False), *each.buffers(recurse=False))
+        }
+        self._warned: set[str] = set()
+        objects = [each for each in objects if each is not state.scaler]
+        for each in objects:
+            self._warn_at_sight(each, applied=any(each is schedule for schedule in state.schedules))
+        plain = [
+            each for each in objects if not isinstance(each, nn.Module | Optimizer | LRScheduler | Schedule | Best)
+        ]
+        outside = [*outermost(objects), *(each for each in plain if id(each) not in self._held)] if state.saved else []
+        # Weakly, or a model that the script has dropped would keep its memory.
+        self._watched = [
+            (weakref.ref(each), fingerprints(self._values(each))) for each in outside if hasattr(each, "__weakref__")
+        ]
+        self._digests = [
+            (reference, _digest(values))
+            for reference, values in self._watched
+            if values and isinstance(model := reference(), nn.Module) and not any(map(is_sharded, model.parameters()))
+        ]
+
+    @property
+    def digests(self) -> list[str]:
+        """Of each model outside `state`, as it was when the loop began."""
+        return sorted(digest for _, digest in self._digests)
+
+    def unlike(self, digests: list[str]) -> list[str]:
+        """The models outside `state` that are not as they were in the attempt that gave these digests."""
+        strangers = [reference for reference, digest in self._digests if digest not in digests]
+        if strangers:
+            gc.collect()
+        return [describe(model) for reference in strangers if (model := reference()) is not None]
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        # A wrapper may share its state with the optimizer inside it.
+        own = vars(optimizer).get("state", self)
+        if id(optimizer) not in self._held and not any(
+            vars(each).get("state") is own for each in self._held.values() if isinstance(each, Optimizer)
+        ):
+            self._warn(
+                f"the optimizer {describe(optimizer)} steps, but is not in `state`, so an interruption would reset it. "
+                "Make it before the loop, and add it."
+            )
+
+    def check(self, states: Mapping[str, Any]) -> None:
+        saved: set[Any] | None = None
+        for reference, before in list(self._watched):
+            now = {} if (each := reference()) is None else fingerprints(self._values(each))
+            if changed := [key for key, value in now.items() if value != before.get(key)]:
+                # An entry of `state` may save it by its value, without asking for its state dict.
+                saved = saved or set(fingerprints(leaves(states, "")).values())
+                if lost := [key for key in changed if now[key] not in saved]:
+                    self._watched.remove((reference, before))
+                    self._warn(
+                        f"{describe(each)} changes during training ({lost[0]}), but is not in `state`, so an "
+                        "interruption would reset it. Add it."
+                    )
+
+    def _warn_at_sight(self, each: Any, *, applied: bool) -> None:
+        """These may change only after the first epoch."""
+        if isinstance(each, Schedule) and not applied:
+            self._warn(f"the LR schedule {describe(each)} is not in `state`, so the loop does not apply it. Add it.")
+        elif id(each) in self._held:
+            return
+        elif isinstance(each, Best):
+            self._warn(
+                f"{describe(each)}, from job.best, is not in `state`, so after an interruption its file would not hold "
+                "the best weights. Add it."
+            )
+        elif isinstance(each, LRScheduler) or "base_values" in getattr(each, "__dict__", {}):  # torch's, or timm's
+            self._warn(f"the LR schedule {describe(each)} is not in `state`, so a resume would restart it. Add it.")
+
+    def _values(self, each: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(each, nn.Module):
+            tensors = (*each.named_parameters(), *each.named_buffers())
+            yield from ((key, tensor) for key, tensor in tensors if id(tensor) not in self._tensors)
+            return
+        for name, value in getattr(each, "__dict__", {}).items():
+            items = items_of(value) if isinstance(value, dict | list) and len(value) <= _MOST_ITEMS else None
+            for path, item in [(f"{name}/{key}", item) for key, item in items or ()] or [(name, value)]:
+                if isinstance(item, torch.Tensor | int | float):
+                    yield path, item
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._say(f"Warning: {text}")
+
+
+def _digest(values: Mapping[str, Any]) -> str:
+    # Without the names, which DDP prefixes.
+    return blake2b(repr(list(values.values())).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,172 @@
+"""Each guard names what is wrong, and leaves alone what is meant."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.contract.catalog import stored_checkpoints
+from launcher.contract.storage import FolderStore
+from launcher.runtime.training.fingerprint import fingerprints
+from tests.support.ranks import Run
+
+HOLDER = """
+class Holder:
+    value = None
+    def state_dict(self): return {"value": self.value}
+    def load_state_dict(self, saved): self.value = saved["value"]
+state["holder"] = holder = Holder()
+"""
+TEMPERATURE = """
+temperature = nn.Parameter(torch.ones(()) {})
+optimizer.param_groups[0]["params"].append(temperature)
+"""
+EMA = "ema = torch.optim.swa_utils.AveragedModel(net)\n"
+
+
+def warnings_in(attempt):
+    return [line for line in attempt.log.splitlines() if line.startswith("Warning")]
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("options", "message", "last_stored"),
+    [
+        (
+            {"during": "if step.index == 8 and job.rank == 1: net[4].bias.data.view(torch.int32)[1] ^= 1 << 9"},
+            "model/4.bias differs between the ranks after step 9 (ranks 0, 2 against rank 1)",
+            6,
+        ),
+        (
+            {"during": "if step.index == 8 and job.rank == 0: optimizer.state[net[0].bias]['momentum_buffer'] += 1"},
+            "optimizer/state/1/momentum_buffer differs between the ranks after step 9 (rank 0 against ranks 1, 2)",
+            6,
+        ),
+        (
+            {"before": EMA + "state['ema'] = ema", "during": "ema.module[0].bias.data += loss.item()"},
+            "ema/module.0.bias differs between the ranks after step 1",
+            None,
+        ),
+        (
+            # The warm-up's first step has an LR of 0, and moves nothing.
+            {"before": TEMPERATURE.format(""), "loss": "loss * temperature", "momentum": 0},
+            "temperature differs between the ranks after step 2 (rank 0 against rank 1 against rank 2), as do",
+            None,
+        ),
+        ({"before": "model = net"}, "Call the model that job.wrap returned", None),
+    ],
+    ids=["one-bit", "optimizer", "average", "not-wrapped", "inner-model"],
+)
+def test_replicas_that_differ_fail_the_job_before_they_are_saved(tmp_path, options, message, last_stored):
+    run = Run(tmp_path, every=3, **options)
+    failed = run.start(3).finish(1)
+    assert failed.log.count(message) == 3
+    assert max((each.step for each in stored_checkpoints(FolderStore(run.bucket))), default=None) == last_stored
+
+
+BY_HAND = """
+model = nn.Linear(8, 3)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for each in model.parameters():
+    each.register_hook(lambda own: sum(job.gather(own)) / job.world_size)
+state = {"model": model, "optimizer": optimizer, "best": best}
+del net, schedule
+"""
+ATTACK = """
+noise = torch.zeros(8, requires_grad=True)
+noise.grad = torch.full((8,), float(job.rank))
+torch.optim.Adam([noise]).step()
+"""
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_norm": True, "before": EMA + "state['ema'] = ema", "during": "ema.update_parameters(net)"},
+        {
+            "batch_norm": True,
+            "before": HOLDER,
+            "during": "holder.value = __import__('copy').deepcopy(net.state_dict())",
+        },
+        {"shard": True},
+        {"before": BY_HAND + "best._model = model"},
+        {"during": ATTACK},
+    ],
+    ids=["batch-norm", "batch-norm-in-a-copy", "shards", "averaged-by-hand", "an-optimizer-for-one-batch"],
+)
+def test_no_alarm_for(tmp_path, options):
+    assert warnings_in(Run(tmp_path, **options).start(2).finish()) == []
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"before": "del state['optimizer']"}, "the optimizer `optimizer` (SGD) steps, but is not in `state`"),
+        ({"during": "if step.index == 5: fresh = torch.optim.Adam(net.parameters()); fresh.step()"}, "`fresh` (Adam)"),
+        ({"before": "del state['best']"}, "`best` (Best), from job.best, is not in `state`"),
+        ({"before": "del state['schedule']"}, "`schedule` (Schedule) is not in `state`, so the loop does not apply it"),
+        ({"before": "del state['schedule']", "scheduler": "torch"}, "`schedule` (ExponentialLR) is not in `state`"),
+        (
+            {"before": "del state['model']"},
+            "`model` (DistributedDataParallel) changes during training (module.0.weight)",
+        ),
+        ({"before": EMA, "during": "ema.update_parameters(net)"}, "`ema` (AveragedModel) changes during training"),
+        (
+            {"before": HOLDER + "del state['holder']", "during": "holder.value = step.index + 0.123"},
+            "`holder` (Holder) changes",
+        ),
+        (
+            {"before": HOLDER, "during": "holder.value = job.rank"},
+            "holder/value differs between the ranks after step 1",
+        ),
+        (
+            {"before": EMA + "state['ema'] = ema", "during": "job.is_main and ema.update_parameters(net)"},
+            "Only rank 0's can be saved",
+        ),
+        (
+            {"before": HOLDER, "during": "holder.value = __import__('collections').defaultdict(int)"},
+            "state holder/value is a defaultdict, and would come back as a dict",
+        ),
+        (
+            {"during": "if step.index == 2: net[0].register_buffer('mask', torch.ones(1))"},
+            "model has gained or lost 0.mask",
+        ),
+        (
+            {
+                "loss": "(step.index == 0 and step._context.own_loss and step.update(idle), loss)[1]",
+                "before": "state['idle'] = idle = torch.optim.SGD([nn.Parameter(torch.ones(1))])",
+            },
+            "steps inside",
+        ),
+    ],
+    ids=lambda each: each.replace(" ", "-")[:40] if isinstance(each, str) else "",
+)
+def test_one_warning_names_what_only_might_be_wrong(tmp_path, options, message):
+    (warning,) = warnings_in(Run(tmp_path, **options).start(2).finish())
+    assert message in warning
+
+
+@pytest.mark.job
+def test_what_the_first_step_puts_in_the_state_and_cannot_be_stored_is_refused_then(tmp_path):
+    failed = Run(tmp_path, every=300.0, before=HOLDER, during="holder.value = object()").start(2).finish(1)
+    assert failed.log.count("state holder/value is a object") >= 2
+    assert list(failed.metric("loss")) == [1]
+
+
+@given(
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.uint8]),
+    st.integers(2, 5000),
+    st.data(),
+)
+def test_a_fingerprint_changes_with_any_bit_and_not_with_the_layout(dtype, size, data):
+    tensor = torch.arange(2 * size).remainder(251).to(dtype).view(size, 2)
+    flipped = tensor.clone()
+    raw = flipped.view(-1).view(torch.uint8)
+    raw[data.draw(st.integers(0, len(raw) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    found = fingerprints(
+        {"own": tensor, "moved": tensor.t().contiguous().t(), "bit": flipped, "swapped": tensor.flip(1)}.items()
+    )
+    assert found["own"] == found["moved"] != found["bit"]
+    assert found["own"] != found["swapped"]
