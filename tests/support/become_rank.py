@@ -1,5 +1,6 @@
 """Turns a child of the fork server into a rank. It is run by path, with the rank's settings as `rank`."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -9,6 +10,8 @@ import torch
 
 script, arguments, env, log = globals()["rank"]
 os.setsid()
+# Going through the server's objects would copy all their pages.
+gc.freeze()
 for stream in (1, 2):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
 os.environ.clear()
