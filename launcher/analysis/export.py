@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TextIO
 
-from launcher.analysis.curves import Curve
+from launcher.analysis.points import Curve
 from launcher.errors import UsageError
 from launcher.jobs.artifacts import make_results_folder
 from launcher.jobs.logs import harmless

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from launcher.analysis.curves import Curve, Curves
+from launcher.analysis.curves import Curves
+from launcher.analysis.points import Curve
 from launcher.analysis.timeline import TIMELINE_EVENTS, TimedEvent
 from launcher.contract.events import AttemptEvent, LoopEvent, ProgressEvent, parse_event
 from launcher.errors import UsageError
@@ -37,7 +38,9 @@ def read_history(job: TrainingJob, names: Sequence[str] = ()) -> RunHistory:
                 curves.add(line)
             elif isinstance(event, TIMELINE_EVENTS):
                 if isinstance(event, AttemptEvent):
-                    curves.start_attempt()
+                    curves.start_attempt(announced=True)
+                elif isinstance(event, LoopEvent):
+                    curves.start_loop(resumed=event.resumed)
                 elif isinstance(event, ProgressEvent) and events and isinstance(events[-1][1], ProgressEvent):
                     events.pop()
                 events.append((line.time, event))

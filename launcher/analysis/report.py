@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 
 from launcher.analysis.comparison import comparison, differences
-from launcher.analysis.curves import Point
 from launcher.analysis.history import read_history
+from launcher.analysis.points import Point
 from launcher.analysis.timeline import AttemptTimes, attempts
 from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import Status

@@ -3,7 +3,7 @@
 import shutil
 from itertools import pairwise
 
-from launcher.analysis.curves import Curve
+from launcher.analysis.points import Curve
 
 _ROWS = 7
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))

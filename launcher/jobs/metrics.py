@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from launcher.contract.events import AttemptEvent, LoopEvent, parse_event
 from launcher.contract.lines import parse_metrics
 from launcher.jobs.logs import LogLine
 
@@ -31,6 +32,17 @@ class MetricReader:
 def last_values(newest_first: Iterable[LogLine], regexes: Mapping[str, str]) -> dict[str, float]:
     reader = MetricReader(regexes)
     last: dict[str, float] = {}
+    # What a script logs before its loop resumes is about the initial weights, so any value from training outranks it.
+    prelude: dict[str, float] = {}
+    in_prelude = False
     for line in islice(newest_first, RECENT_LINES):
-        last = reader.read(line.text)[1] | last
-    return dict(sorted(last.items()))
+        event = parse_event(line.text)
+        if isinstance(event, AttemptEvent):
+            in_prelude = False
+        elif isinstance(event, LoopEvent) and event.resumed:
+            in_prelude = True
+        elif in_prelude:
+            prelude = reader.read(line.text)[1] | prelude
+        else:
+            last = reader.read(line.text)[1] | last
+    return dict(sorted((prelude | last).items()))

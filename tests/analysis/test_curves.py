@@ -1,12 +1,18 @@
 import math
+import subprocess
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
-from launcher.analysis.curves import Curve, Curves
+import pytest
+
+from launcher.analysis.curves import Curves
 from launcher.analysis.history import read_history
+from launcher.analysis.points import Curve
 from launcher.analysis.timeline import attempts
-from launcher.contract.events import CheckpointEvent, LoopEvent
+from launcher.contract.events import AttemptEvent, CheckpointEvent, LoopEvent, format_event
 from launcher.jobs.logs import LogLine
+from launcher.jobs.metrics import last_values
 from launcher.jobs.status import Phase, Status
 
 
@@ -54,6 +60,80 @@ def test_replayed_steps_count_once_without_launchs_supervisor():
     status = Status("job", "sagemaker", "Completed", phases=phases)
     job = SimpleNamespace(record=None, metric_regexes=dict, lines=lambda: log, describe=lambda: status)
     assert [(point.step, point.value) for point in read_history(job).curves["loss"]] == [(1, 0), (2, 4), (3, 4)]
+
+
+def log_with(*entries):
+    """`start` begins an attempt, a number is the step at which the loop begins, and a pair is a step and its value."""
+
+    def text(entry):
+        if entry == "start":
+            return "[launch] " + format_event(AttemptEvent("algo-1", 1, 1, 0))
+        if isinstance(entry, int):
+            return "[rank 0] " + format_event(LoopEvent(entry, 16, 8, 1, resumed=entry > 0))
+        return f"[rank 0] metrics: {'' if entry[0] is None else f'step={entry[0]} '}accuracy={entry[1]}"
+
+    return [LogLine(at, "algo-1", text(entry)) for at, entry in enumerate(entries)]
+
+
+def accuracy_in(log, phases=()):
+    status = Status("job", "local", "Completed", phases=list(phases))
+    job = SimpleNamespace(record=None, metric_regexes=dict, lines=lambda: log, describe=lambda: status)
+    return [(point.step, point.value) for point in read_history(job).curves["accuracy"]]
+
+
+FIRST = ("start", (0, 1), 0, (4, 1), (8, 1), (12, 1))
+WHOLE = [(0, 1), (4, 1), (8, 1), (12, 2), (16, 2)]
+RESTARTS = {
+    "step 0 before the loop": ((*FIRST, "start", (0, 2), 8, (12, 2), (16, 2)), WHOLE),
+    "no step before the loop": ((*FIRST, "start", (None, 2), 8, (12, 2), (16, 2)), WHOLE),
+    "several steps before the loop": ((*FIRST, "start", (0, 2), (1, 2), 8, (12, 2), (16, 2)), WHOLE),
+    "a loop without state first": ((*FIRST, "start", 0, (4, 2), 8, (12, 2), (16, 2)), WHOLE),
+    "an attempt that never got to the loop": ((*FIRST, "start", (None, 9), "start", 8, (12, 2), (16, 2)), WHOLE),
+    "no step was left": ((*FIRST, "start", (0, 2), 12), [(0, 1), (4, 1), (8, 1), (12, 1)]),
+    "no checkpoint": ((*FIRST, "start", (0, 2), 0, (4, 2)), [(0, 2), (4, 2)]),
+    "no checkpoint and no step": ((*FIRST, "start", (None, 2), 0, (4, 2)), [(0, 1), (4, 2)]),
+    "without job.loop": (("start", (0, 1), (4, 1), (8, 1), (12, 1), "start", (0, 2), (12, 2), (16, 2)), WHOLE),
+    "without job.loop or a checkpoint": (("start", (0, 1), (4, 1), (8, 1), "start", (0, 2), (4, 2)), [(0, 2), (4, 2)]),
+    "logged only before the loop": (("start", (None, 1), 0, "start", (None, 2), 8), [(0, 1), (1, 2)]),
+}
+
+
+@pytest.mark.parametrize(("entries", "curve"), RESTARTS.values(), ids=RESTARTS)
+def test_what_is_logged_before_the_loop_costs_a_restarted_run_no_point(entries, curve):
+    assert accuracy_in(log_with(*entries)) == curve
+
+
+def test_a_phase_that_the_platform_stamps_late_costs_no_point():
+    assert accuracy_in(log_with(*FIRST), [Phase("Training", 4)]) == [(0, 1), (4, 1), (8, 1), (12, 1)]
+
+
+def test_the_last_value_is_not_that_of_the_initial_weights():
+    assert last_values(reversed(log_with(*FIRST, "start", (0, 0.1), 12)), {}) == {"accuracy": 1}
+    assert last_values(reversed(log_with("start", (0, 0.1), 12)), {}) == {"accuracy": 0.1}
+
+
+@pytest.mark.parametrize("resumed_at", [0, 511, 512, 1300])
+def test_a_long_curve_is_rewound_to_any_step(resumed_at):
+    first, second = ([f"metrics: step={step} a={step} b={n}" for step in range(1400)] for n in (1, 2))
+    assert read(first, second[resumed_at:]) == {
+        "a": [(step, step) for step in range(1400)],
+        "b": [(step, 1 + (step >= resumed_at)) for step in range(1400)],
+    }
+
+
+def test_more_long_curves_than_a_process_may_open_files():
+    program = """
+import resource
+from launcher.analysis.curves import Curves
+from launcher.jobs.logs import LogLine
+resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+curves, values = Curves(), " ".join(f"m{n}={n}" for n in range(20))
+for step in range(12_000):
+    curves.add(LogLine(0, "algo-1", f"metrics: step={step} {values}"))
+print([sum(point.value for point in curve) / 12_000 for curve in curves.by_name.values()] == list(range(20)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
 
 
 def test_thinning_keeps_a_spike_and_both_ends_in_bounded_memory():
