@@ -11,8 +11,8 @@ from launcher.jobs.logs import LogLine, readable
 
 _LINES_READ = 20_000
 # How torch and mpirun mark a rank's lines where our supervisor does not.
-_FOREIGN_LABEL = re.compile(r"\[rank(\d+)\]: ?|\[1,(?:mpirank:)?(\d+)[^\]]*\]<std\w+>:")
-_FRAME = re.compile(r'  File "(.+)", line (\d+)')
+_FOREIGN_LABEL = re.compile(r"\[rank(\d{1,9})\]: ?|\[1,(?:mpirank:)?(\d{1,9})[^\]]*\]<std\w+>:")
+_FRAME = re.compile(r'  File "(.+)", line (\d{1,9})')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:: (.*))?")
 _LAUNCHERS_OWN = ("ChildFailedError", "ExecuteUserScriptError", "SignalException")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")

@@ -86,7 +86,9 @@ def _chart(name: str, lines: dict[int, list[Point]], jobs: list[Status]) -> str:
         return _LEFT + (_WIDTH - _LEFT - _RIGHT) * ((step - first) / (last - first) if last > first else 0.5)
 
     def y(value: float) -> float:
-        return _TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high - value) / (high - low) if high > low else 0.5)
+        # Halved, as the distance between two floats may be too large for one.
+        span = high / 2 - low / 2
+        return _TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high / 2 - value / 2) / span if span else 0.5)
 
     def marks() -> Iterator[str]:
         for value in _round_numbers(low, high):

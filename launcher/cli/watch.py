@@ -16,6 +16,9 @@ from launcher.jobs.job import TrainingJob
 from launcher.jobs.logs import harmless
 from launcher.units import format_duration
 
+# Steps a second. The runtime rounds anything slower to 0.
+_SLOWEST_PACE = 1e-5
+
 
 def watch_job(job: TrainingJob) -> None:
     """Redraws on a terminal; elsewhere prints each change. Returns when the job has ended."""
@@ -38,7 +41,7 @@ def watch_job(job: TrainingJob) -> None:
 def _progress_rows(progress: LoopEvent | ProgressEvent) -> dict[str, object]:
     step, total = progress.step, progress.total
     rows: dict[str, object] = {"step": f"{step:,} of {total:,} ({step / (total or 1):.0%})"}
-    if isinstance(progress, ProgressEvent) and (pace := progress.steps_per_second):
+    if isinstance(progress, ProgressEvent) and (pace := progress.steps_per_second) >= _SLOWEST_PACE:
         rows["throughput"] = f"{progress.samples_per_second:,.1f} samples/s, {pace:.3g} steps/s"
         rows["ETA"] = format_duration(round((total - step) / pace))
         rows["waiting for data"] = f"{progress.data_wait:.0%}"

@@ -10,6 +10,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field, fields
 from time import time as now
+from typing import Any
+
+from launcher.contract.lines import LARGEST_NUMBER, split_label
 
 EVENT_MARK = "@launch/1 "
 
@@ -107,6 +110,9 @@ _BY_NAME: dict[str, type[Event]] = {
     "drill": DrillEvent,
 }
 _NAMES = {kind: name for name, kind in _BY_NAME.items()}
+# A rank that prints one of these is only quoting a log.
+_SUPERVISORS_OWN = (AttemptEvent, ParkedEvent, Failure)
+_JSON_TYPES = {"str": (str,), "int": (int,), "float": (int, float), "bool": (bool,), "None": (type(None),)}
 
 
 def format_event(event: Event) -> str:
@@ -114,15 +120,30 @@ def format_event(event: Event) -> str:
 
 
 def parse_event(line: str) -> Event | None:
-    """None for any other line. Fields that a later release added are dropped."""
+    """None for any other line. Fields that a later release added are dropped.
+
+    A script can print anything, so each field is checked here, and readers may rely on its type.
+    """
     if EVENT_MARK not in line:
         return None
     try:
         facts = json.loads(line.partition(EVENT_MARK)[2])
         kind = _BY_NAME.get(facts["event"], Event)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
+    if kind in _SUPERVISORS_OWN and split_label(line)[0] is not None:
+        return Event()
     try:
-        return kind(**{each.name: facts[each.name] for each in fields(kind) if each.name in facts})
+        given = (each for each in fields(kind) if each.name in facts)
+        return kind(**{each.name: _checked(facts[each.name], str(each.type)) for each in given})
     except TypeError:
         return Event()
+
+
+def _checked(value: Any, annotation: str) -> Any:
+    if not any(type(value) in _JSON_TYPES[name] for name in annotation.split(" | ")):
+        raise TypeError(annotation)
+    if isinstance(value, (int, float)) and not abs(value) < LARGEST_NUMBER:  # NaN too
+        raise TypeError(annotation)
+    # JSON can spell half a surrogate pair, which cannot be printed.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

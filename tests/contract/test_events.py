@@ -22,6 +22,13 @@ def test_each_event_of_a_released_log_is_read_and_written_alike():
         ('@launch/1 {"event":"checkpoint","st', None),
         ('@launch/1 ["event"]', None),
         ('{"event":"checkpoint","step":3,"pause":0.5}', None),
+        pytest.param("@launch/1 " + "[" * 50_000, None, id="deep"),
+        ('@launch/1 {"event":"checkpoint","step":"3","pause":0.5}', Event()),
+        ('@launch/1 {"event":"checkpoint","step":true,"pause":0.5}', Event()),
+        ('@launch/1 {"event":"checkpoint","step":3,"pause":NaN}', Event()),
+        ('@launch/1 {"event":"checkpoint","step":99999999999999999999,"pause":1}', Event()),
+        ('@launch/1 {"event":"checkpoint","step":3,"pause":1}', CheckpointEvent(3, 1)),
+        ('[rank 0] @launch/1 {"event":"parked"}', Event()),
     ],
 )
 def test_what_is_not_understood_raises_nothing(line, event):
