@@ -31,7 +31,7 @@ _TWICE = "import subprocess, sys; subprocess.run(sys.argv[1:], capture_output=Tr
 _POINTS = """
 import sys
 from launcher.cli.plot import plot
-from launcher.analysis.curves import Curve
+from launcher.analysis.points import Curve
 curve = Curve()
 for step in range(int(sys.argv[1])):
     curve.append(step, 0, step % 1000)
