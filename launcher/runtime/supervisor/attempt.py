@@ -15,7 +15,7 @@ from launcher.contract.lines import rank_label
 from launcher.runtime.supervisor import postmortem, processes
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.evidence import Evidence
-from launcher.runtime.supervisor.failures import FailureFile, for_publication
+from launcher.runtime.supervisor.failures import for_publication
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.links import HostLinks, Message
 from launcher.runtime.supervisor.outcome import AttemptFacts, HostEnding
@@ -125,7 +125,7 @@ class Attempt:
     def _learn(self, failure: Failure) -> None:
         self.facts.failures.append(failure)
         # Written at once, in case the platform ends this container first.
-        FailureFile(self._host.layout).write(self.facts.root_failure)
+        self._host.failure_file.write(self.facts.root_failure)
         if not self.facts.stopped_at:
             delay = _REAL_CAUSE_SECONDS if failure.knock_on else 0
             self._deadlines.bring_forward(after=delay, within=_WIND_DOWN_SECONDS)

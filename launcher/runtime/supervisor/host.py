@@ -10,7 +10,7 @@ from functools import cached_property
 from launcher.contract import layout as contract
 from launcher.contract.layout import Layout
 from launcher.contract.record import JobRecord, RecordError
-from launcher.runtime.supervisor.failures import SetupError
+from launcher.runtime.supervisor.failures import FailureFile, SetupError
 
 _TORCH_PORT = 7777
 
@@ -28,6 +28,7 @@ class Host:
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot read the job's configuration under {layout.input}: {error}") from error
         self.layout = layout
+        self.failure_file = FailureFile(layout)
         self.settings = self.record.settings
         self.channels = {name: config for name, config in channels.items() if name not in contract.HIDDEN_CHANNELS}
         self.hyperparameters = {name: contract.decode_hyperparameter(text) for name, text in encoded.items()}

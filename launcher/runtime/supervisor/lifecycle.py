@@ -78,7 +78,7 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     scratch = tempfile.mkdtemp(prefix="supervisor-", dir=layout.root if host.shares_machine else None)
     evidence = Evidence(host, Path(scratch).absolute())
     guardian = Guardian(evidence.scratch, f"{SIGNAL_VARIABLE}={evidence.signals}")
-    failure_file = FailureFile(layout)
+    failure_file = host.failure_file
     try:
         failure_file.reserve()
         links = HostLinks(host)
@@ -114,7 +114,7 @@ def _prepare(host: Host, evidence: Evidence, console: Console) -> tuple[list[str
 def _conclude(host: Host, facts: AttemptFacts, evidence: Evidence, stop: _StopSignals, console: Console) -> int:
     decision = decide(facts, signalled=bool(stop.received_at))
     if decision.failure_file != facts.root_failure:
-        FailureFile(host.layout).write(decision.failure_file)
+        host.failure_file.write(decision.failure_file)
     if host.index == 0 and not decision.cause:
         for warning in evidence.warnings(facts.endings.values()):
             console.warn(warning)
@@ -124,7 +124,7 @@ def _conclude(host: Host, facts: AttemptFacts, evidence: Evidence, stop: _StopSi
         if decision.cause and not before.cause:
             return _fail_outside_attempt(decision.cause, host.layout, console)
         if decision.failure_file != before.failure_file:
-            FailureFile(host.layout).write(decision.failure_file)
+            host.failure_file.write(decision.failure_file)
     if decision.cause:
         _say_failed(decision.cause, console)
     elif decision.exit_code == STOPPED_EXIT_CODE:
