@@ -52,7 +52,7 @@ def diagnose(job: TrainingJob) -> Diagnosis:
         return Diagnosis(job.name, status.status, kind, reason, advice_for(kind, reason, status, spec))
 
     kind = kinds.of_failure(cause)
-    message = ": ".join(filter(None, (cause.type, cause.message)))
+    message = "\n".join(filter(None, (cause.reason, ": ".join(filter(None, (cause.type, cause.message))))))
     others = {_who(each): each.knock_on for each in failures if _who(each) != _who(cause)}
     return Diagnosis(
         job.name,

@@ -54,6 +54,7 @@ class Failure(Event):
     knock_on: bool = False  # it only lost a peer, or was ended after the real failure
     kind: str | None = None  # one of `launch why`'s, where the container can tell
     advice: str = ""
+    reason: str = ""  # what the script itself wrote into the failure file
 
 
 @dataclass(frozen=True)

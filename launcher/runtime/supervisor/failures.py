@@ -22,15 +22,17 @@ def for_publication(failure: Failure, mask: Callable[[str], str]) -> Failure:
         message=_shorten(mask(failure.message), _MESSAGE_CHARACTERS),
         traceback=mask(failure.traceback)[-_TRACEBACK_CHARACTERS:],
         advice=mask(failure.advice),
+        reason=_shorten(mask(failure.reason), _MESSAGE_CHARACTERS),
     )
 
 
 def summary(failure: Failure) -> str:
-    """One line with what, where and who, and then the advice."""
+    """The script's own reason, one line with what, where and who, and then the advice."""
     message = _shorten(" ".join(failure.message.split()), _HEADLINE_MESSAGE_CHARACTERS)
     place = f"{failure.file}:{failure.line}, " if failure.file else ""
     who = failure.host if failure.rank is None else f"rank {failure.rank} on {failure.host}"
-    return f"{': '.join(filter(None, (failure.type, message)))} ({place}{who})\n{failure.advice}".strip()
+    what = ": ".join(filter(None, (failure.type, message)))
+    return f"{failure.reason}\n{what} ({place}{who})\n{failure.advice}".strip()
 
 
 class SetupError(Exception):
@@ -49,6 +51,7 @@ class FailureFile:
     def __init__(self, layout: Layout) -> None:
         self._path = layout.failure
         self._reserve = layout.output / ".failure-reserve"
+        self._written = self._scripts_text = ""
 
     def reserve(self) -> None:
         """Holds some space, so that a full disk can be reported too."""
@@ -59,8 +62,17 @@ class FailureFile:
     def release(self) -> None:
         self._reserve.unlink(missing_ok=True)
 
+    def scripts_text(self) -> str:
+        """SageMaker's contract lets a script write the file too. It may do so before or after us, or append."""
+        with contextlib.suppress(OSError):
+            text = self._path.read_text(encoding="utf-8", errors="replace")
+            self._scripts_text = text.removeprefix(self._written).strip() or self._scripts_text
+        return self._scripts_text
+
     def write(self, failure: Failure | None) -> None:
         """None takes back what was written."""
+        # A peer's knock-on error can come before the script that wrote its reason has exited.
+        self.scripts_text()
         self.release()
         if failure is None:
             self._path.unlink(missing_ok=True)
@@ -70,6 +82,7 @@ class FailureFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             text = f"{summary(failure)}\n\n{failure.traceback}".strip() + "\n"
             self._path.write_text(text, encoding="utf-8", errors="replace")
+            self._written = self._path.read_text(encoding="utf-8")
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -51,6 +51,7 @@ def examine(rank: Rank, host: Host, kills_at_start: int) -> Failure:
     # Python exits with 1 on an exception, so a shell with another code went on after it.
     raised = rank.exception if not rank.is_shell or rank.exit_code == 1 else None
     failure = _from_exception(rank, raised, host) if raised else _from_exit(rank, host)
+    failure = replace(failure, reason=host.failure_file.scripts_text())
     killed = failure.signal == "SIGKILL" or "is killed by signal: Killed" in failure.message  # a loader worker
     if killed and not failure.knock_on and out_of_memory_kills() > kills_at_start:
         advice = "The host ran out of memory. Use fewer loader workers or a larger instance."

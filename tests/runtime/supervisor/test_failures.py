@@ -73,6 +73,40 @@ def test_a_long_message_leaves_room_for_the_place(tmp_path):
     assert len(json.dumps(job.events("failure"))) < 12_000
 
 
+OWN_REASON = """
+    import os, sys, time
+    path = os.environ["SM_OUTPUT_DIR"] + "/failure"
+    def explain():
+        with open(path, "ab") as file:
+            file.write(b"3 labels are bad: caf\\xe9")
+"""
+
+
+@pytest.mark.parametrize(("ending", "ours"), [("sys.exit(4)", "exited with code 4"), ("1 / 0", "ZeroDivisionError")])
+def test_a_reason_that_the_script_wrote_comes_first_on_every_host(tmp_path, ending, ours):
+    script = OWN_REASON + f"    if os.environ['SM_CURRENT_HOST'] == 'algo-2': explain(); {ending}\n    time.sleep(999)"
+    for host in failed(tmp_path, script, hosts=2).hosts:
+        assert host.failure.startswith(f"3 labels are bad: caf\ufffd\n{ours}")
+
+
+@pytest.mark.parametrize("order", ["explain(); lose_peer()", "lose_peer(); explain()"])
+def test_the_scripts_reason_outlasts_a_knock_on_error_that_is_written_first(tmp_path, order):
+    rest = f"""
+    import signal
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if os.environ["SM_CURRENT_HOST"] == "algo-2":
+        while not os.path.exists("{tmp_path}/gone"): time.sleep(0.01)
+        raise RuntimeError("gloo: Connection closed by peer")
+    def lose_peer():
+        open("{tmp_path}/gone", "w").close()
+        while not (os.path.exists(path) and b"gloo" in open(path, "rb").read()): time.sleep(0.01)
+    {order}
+    sys.exit(4)
+    """
+    (own,) = (each for each in failed(tmp_path, OWN_REASON + rest, hosts=2).events("failure") if each["rank"] == 0)
+    assert own["reason"] == "3 labels are bad: caf\ufffd"
+
+
 def test_a_kill_is_named_with_its_likely_cause(tmp_path):
     job = failed(tmp_path, "import os\nos.kill(os.getpid(), 9)")
     assert job[0].failure.startswith("killed by SIGKILL (rank 0 on algo-1)")
