@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -12,13 +14,17 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
 from launcher.aws.errors import DENIED, tolerating
-from launcher.contract.catalog import StoredCheckpoint
+from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.record import CapacityChoice, JobRecord
+from launcher.contract.storage import Store
 from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.artifacts import make_results_folder, unpack
 from launcher.jobs.logs import Log
 from launcher.jobs.metrics import last_values
+from launcher.jobs.progress import TOO_MANY_ATTEMPTS, lost_attempts, no_progress
 from launcher.jobs.status import BackendName, Status
+
+log = logging.getLogger(__name__)
 
 Artifact = Literal["model", "output"]
 
@@ -39,7 +45,7 @@ class TrainingJob(Log):
 
     def status(self) -> Status:
         """The state now, with the last metrics and the last stored checkpoint. Does not block."""
-        status = self.priced(self.describe())
+        status = self.with_progress(self.priced(self.describe()))
         try:
             logged = last_values(self.lines_backwards(), self.metric_regexes())
             status = replace(status, metrics=status.metrics | logged)
@@ -51,8 +57,13 @@ class TrainingJob(Log):
         return status
 
     def poll(self) -> Iterator[Status]:
-        """What `describe` says, again and again, up to the job's end."""
+        """What `describe` says, again and again, up to the job's end. Warns of a run that makes no progress."""
+        interruptions = 0
         while not (status := self.describe()).has_ended:
+            if interruptions < (interruptions := status.interruptions) and (
+                verdict := no_progress(self.with_progress(status))
+            ):
+                log.warning("%s See what to change: launch why %s", verdict, self.name)
             yield status
             time.sleep(self.poll_seconds)
         yield status
@@ -112,6 +123,25 @@ class TrainingJob(Log):
         """Adds `cost`, which may take a look-up that polling should not repeat."""
         return status
 
+    def with_progress(self, status: Status) -> Status:
+        """Adds `lost_attempts`, for which it may list the checkpoints."""
+        if status.interruptions >= TOO_MANY_ATTEMPTS and status.status != "Completed":
+            # Whoever waits for a job must not lose it over this.
+            with suppress(ServiceError):
+                if (store := self.checkpoint_store()) and (lost := lost_attempts(status, store)) >= TOO_MANY_ATTEMPTS:
+                    # A low rate for work that is thrown away saves nothing.
+                    return replace(status, lost_attempts=lost, spot_saving=None)
+        return status
+
+    def checkpoints(self) -> list[StoredCheckpoint]:
+        """The run's whole checkpoints in storage, oldest first."""
+        store = self.checkpoint_store()
+        return stored_checkpoints(store) if store else []
+
+    def engine(self) -> str | None:
+        """What ran a local job: `docker` or `process`."""
+        return None
+
     @abstractmethod
     def describe(self) -> Status:
         """What one cheap call tells; no log or checkpoint is read."""
@@ -126,8 +156,8 @@ class TrainingJob(Log):
         """None for a job that launch did not submit. Read once."""
 
     @abstractmethod
-    def checkpoints(self) -> list[StoredCheckpoint]:
-        """The run's whole checkpoints in storage, oldest first."""
+    def checkpoint_store(self) -> Store | None:
+        """None for a job that has no place for checkpoints."""
 
     @abstractmethod
     def request_stop(self) -> None:

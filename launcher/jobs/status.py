@@ -42,6 +42,7 @@ class Status:
     cost: float | None = None  # US dollars billed
     spot_saving: float | None = None  # as a share of the on-demand cost
     phases: list[Phase] = field(default_factory=list)
+    lost_attempts: int = 0  # where the run makes no progress: those interrupted since it last stored a checkpoint
 
     @property
     def has_ended(self) -> bool:

@@ -10,7 +10,6 @@ from typing import IO
 from launcher.backends.local.folder import JobFolder, JobState, jobs_folder
 from launcher.backends.local.log import read_log, read_log_backwards
 from launcher.backends.local.trees import pack_artifacts
-from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.record import JobRecord, RecordError
 from launcher.contract.storage import FolderStore, path_of
 from launcher.errors import LaunchError, NoSuchJob
@@ -70,6 +69,9 @@ class LocalJob(TrainingJob):
         state = self.state()
         return state.failure_reason == _ORPHANED or state.phases[-1].name == "Stopped"
 
+    def engine(self) -> str:
+        return self.state().engine
+
     def sibling(self, name: str) -> LocalJob:
         return LocalJob(name)
 
@@ -87,9 +89,9 @@ class LocalJob(TrainingJob):
     def lines_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
         return (line for line in read_log_backwards(self._folder.log) if host in (None, line.host))
 
-    def checkpoints(self) -> list[StoredCheckpoint]:
+    def checkpoint_store(self) -> FolderStore | None:
         uri = self.record.settings.checkpoints.uri
-        return stored_checkpoints(FolderStore(path_of(uri))) if uri else []
+        return FolderStore(path_of(uri)) if uri else None
 
     def request_stop(self) -> None:
         self._folder.stop_request.touch()

@@ -16,7 +16,6 @@ from launcher.aws.errors import AwsError, NoAccess, translated
 from launcher.aws.objects import AccountStore, Objects
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.prices import hourly_prices
-from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.layout import RECORD_CHANNEL, decode_hyperparameter
 from launcher.contract.record import JobRecord, RecordError
 from launcher.errors import LaunchError, NoSuchJob
@@ -139,11 +138,11 @@ class SageMakerJob(TrainingJob):
     def lines_backwards(self, *, host: str | None = None) -> Iterator[LogLine]:
         return LogReader(self.account, self.description["TrainingJobName"], host=host).backwards()
 
-    def checkpoints(self) -> list[StoredCheckpoint]:
+    def checkpoint_store(self) -> AccountStore | None:
         uri = self.description.get("CheckpointConfig", {}).get("S3Uri")
         if not uri and (record := self.record):
             uri = record.settings.checkpoints.uri
-        return stored_checkpoints(AccountStore(uri, self.account.client("s3"))) if uri else []
+        return AccountStore(uri, self.account.client("s3")) if uri else None
 
     def request_stop(self) -> None:
         try:
