@@ -50,10 +50,10 @@ def plan(
 ) -> None:
     """Show the hosts, batch, LR, files and cost, offline."""
     from launcher.aws.account import Account
-    from launcher.cli import render
+    from launcher.cli.plans import show_plan
     from launcher.workflows.prepare import load, preview
 
     made, bundle = preview(load(spec, overrides or (), local=local), Account(region, profile))
     for warning in made.warnings:
         say(f"warning: {warning}")
-    render.plan(made, bundle, as_json)
+    show_plan(made, bundle, as_json)

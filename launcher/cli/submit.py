@@ -45,9 +45,9 @@ def submit(
         say(f"and at least this policy:\n{json.dumps(policies['role'])}\n")
     backend = SageMakerBackend(account, build=build, sdk=sdk)
     if dry_run:
-        from launcher.cli import render
+        from launcher.cli.plans import show_plan
 
-        render.plan(*start.dry_run(backend, loaded, key), as_json)
+        show_plan(*start.dry_run(backend, loaded, key), as_json, keyed=key is not None)
     else:
         begin = partial(start.start, spec=loaded, key=key, baked=build)
         attend(backend, begin, follow=follow, wait=wait, as_json=as_json)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from launcher.packaging.bundle import Bundle
 from launcher.packaging.scripts import module_files
+from launcher.packaging.uptake import Uptake
 from launcher.plan.findings import Findings
 from launcher.spec.explain import did_you_mean
-from launcher.spec.model import JobSpec
+from launcher.spec.model import Checkpoints, JobSpec
 
 
 def review(spec: JobSpec, bundle: Bundle) -> Findings:
@@ -35,6 +36,8 @@ def review(spec: JobSpec, bundle: Bundle) -> Findings:
             findings.warn("inputs", f"{where} reads SM_CHANNEL_{channel}, and the spec's inputs are: {have}.")
     _review_options(spec, bundle, findings)
     _review_imports(spec, bundle, findings)
+    if spec.checkpoints.every != Checkpoints().every and not Uptake.of(spec.to_dict(), script).schedule:
+        findings.warn("checkpoints.every", f"acts only through job.loop(state=...), and {entrypoint} has no such call.")
     return findings
 
 

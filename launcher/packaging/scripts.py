@@ -41,6 +41,9 @@ class ScriptFacts:
     options: list[Option] = field(default_factory=list)
     parses_strictly: bool = False  # parse_args, which refuses what it does not know
     may_have_other_options: bool = False  # ones that cannot be read from the source
+    loops: bool = False  # it calls a method named as job.loop is
+    loops_with_state: bool = False
+    reads_scaling: bool = False
     syntax_errors: list[str] = field(default_factory=list)
 
     @property
@@ -90,6 +93,11 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         facts.metrics.note(node)
         if isinstance(node, ast.Call):
             _note_parser_use(node, facts)
+            if getattr(node.func, "attr", None) == "loop":
+                facts.loops = True
+                facts.loops_with_state |= any(keyword.arg in ("state", None) for keyword in node.keywords)
+        elif isinstance(node, ast.Attribute):
+            facts.reads_scaling |= node.attr == "scaling"
         elif isinstance(node, ast.ClassDef):
             facts.may_have_other_options |= any("Parser" in ast.unparse(base) for base in node.bases)
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -48,7 +48,9 @@ def test_help_cuts_no_summary_short_and_the_version_is_shown():
 def test_plan_shows_the_cluster_and_the_files_as_plain_text(tmp_path):
     spec = "entrypoint: train.py\nresources: {instance_type: ml.g5.12xlarge, instance_count: 2, hourly_price: 7}\n"
     path = write_project(
-        tmp_path, spec + "scaling: {global_batch: 96, device_batch: 8, base_lr: 0.1}", **{"[red]a": ""}
+        tmp_path,
+        spec + "scaling: {global_batch: 96, device_batch: 8, base_lr: 0.1}",
+        **{"[red]a": "", "train": "from launcher import runtime\nruntime.init().scaling"},
     )
     shown = " ".join(launch("plan", path).stdout.split())
     for fact in (

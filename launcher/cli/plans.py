@@ -1,0 +1,110 @@
+"""A plan as a person reads it. A line says only what will happen."""
+
+from dataclasses import asdict
+from typing import Any
+
+from launcher.backends.local.hardware import visible_gpus
+from launcher.cli.render import facts, size
+from launcher.cli.terminal import show, show_json, table
+from launcher.contract.scaling import idle_share
+from launcher.packaging.bundle import Bundle
+from launcher.packaging.uptake import Uptake
+from launcher.plan.model import Plan
+from launcher.units import dollars, format_duration
+
+_SHOWN_FILES = 40
+
+
+def _document(made: Plan, bundle: Bundle) -> dict[str, Any]:
+    return {
+        "name": made.name,
+        "hosts": made.hosts,
+        "world_size": made.world_size,
+        "scaling": asdict(made.scaling),
+        "cost": asdict(made.cost),
+        "bundle": made.record.code.sha256,
+        "files": [file.name for file in bundle.own_files],
+        "warnings": made.warnings,
+        "request": made.request,
+    }
+
+
+def show_plan(made: Plan, bundle: Bundle, as_json: bool, *, keyed: bool = False) -> None:
+    """`keyed` says that an idempotency key fixes the job's name."""
+    if as_json:
+        show_json(_document(made, bundle))
+        return
+    show(facts(_rows(made, Uptake.of(made.record.spec, bundle.script), keyed)))
+    files = bundle.own_files
+    total = size(sum(file.size for file in files))
+    show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
+    largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
+    show(table((f"  {file.name}", size(file.size)) for file in largest))
+    if len(files) > _SHOWN_FILES:
+        show(f"  and {len(files) - _SHOWN_FILES:,} smaller ones; --json lists all")
+
+
+def _rows(made: Plan, uptake: Uptake, keyed: bool) -> dict[str, object]:
+    resources, lr = made.request["ResourceConfig"], made.scaling.lr
+    is_local = made.record_uri.startswith("file://")
+    capacity = resources.get("InstancePreferences") or [resources]
+    hosts = ", else ".join(f"{each['InstanceCount']} x {each['InstanceType']}" for each in capacity)
+    fallbacks = len(made.record.spec["resources"]["fallback"]) + 1 - len(capacity)
+    repository, unbuilt, _ = made.record.image.partition(f"@sha256:{'0' * 64}")
+    return {
+        "job": made.name + ("" if keyed else " (each start gets a suffix of its own)"),
+        "hosts": f"{made.hosts} on this machine" if is_local else hosts + ", spot" * made.record.settings.spot,
+        "fallback": fallbacks and f"{fallbacks} more, tried by `submit --wait` or `launch wait`",
+        "world size": _world_size(made, is_local),
+        "batch": _batch(made, uptake),
+        "learning rate": lr and (f"{lr:g}" if uptake.lr else f"the script's own: {_not_given('lr', f'{lr:g}')}"),
+        "image": not is_local and (f"built by `submit`, and pushed to {repository}" if unbuilt else made.record.image),
+        "checkpoints": _checkpoints(made, uptake),
+        "time limit": format_duration(made.request["StoppingCondition"]["MaxRuntimeInSeconds"]),
+        "cost": not is_local and _cost(made),
+    }
+
+
+def _not_given(key: str, value: object) -> str:
+    return f"it is not given ${{scaling.{key}}}, which is {value}"
+
+
+def _world_size(made: Plan, is_local: bool) -> str:
+    settings = made.record.settings
+    if not made.world_size:
+        return "unknown"
+    text = f"{made.world_size} ({made.hosts} x {made.processes_per_host} processes)"
+    if settings.distribution == "none":
+        return text + ", which `distribution: none` leaves to the script to join" * (made.hosts > 1)
+    by_gpus = is_local and settings.processes_per_host is None and len(visible_gpus()) >= 2 * made.hosts
+    return text + ", or one for each GPU where the engine can use them" * by_gpus
+
+
+def _batch(made: Plan, uptake: Uptake) -> str | None:
+    scaling = made.scaling
+    if not (scaling.global_batch or scaling.device_batch):
+        return None
+    if not uptake.batch:
+        key = "device_batch" if scaling.device_batch else "global_batch"
+        return f"the script's own: {_not_given(key, getattr(scaling, key))}"
+    micro = f"{scaling.device_batch or '?'} per micro-batch"
+    if scaling.accumulation > 1 and not uptake.accumulation:
+        return f"{micro}, and the script's own accumulation: {_not_given('accumulation', scaling.accumulation)}"
+    idle = idle_share(scaling, made.world_size) if made.world_size else 0
+    text = f"{scaling.global_batch or '?'} global, {micro}, accumulation {scaling.accumulation}"
+    return text + (f", {idle:.0%} idle" if idle else "")
+
+
+def _checkpoints(made: Plan, uptake: Uptake) -> str:
+    settings = made.record.settings.checkpoints
+    if not uptake.schedule:
+        return f"{settings.uri} ({settings.sync}, only what the script saves by itself)"
+    every = f"{settings.every_steps} steps" if settings.every_steps else format_duration(settings.every_seconds or 0)
+    return f"{settings.uri} ({settings.sync}, every {every})"
+
+
+def _cost(made: Plan) -> str:
+    if not made.cost.hourly:
+        return "unknown (`launch doctor SPEC` looks prices up; or set resources.hourly_price)"
+    worst = f"at most {dollars(made.cost.worst_case)}" if made.cost.worst_case else "and a fallback's price is unknown"
+    return f"{dollars(made.cost.hourly)} an hour on demand, {worst}"
