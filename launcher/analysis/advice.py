@@ -1,48 +1,220 @@
-"""The change that would help, for each kind of failure, in the numbers of the job's own spec."""
+"""The change that would help, for each kind of failure: one that works where the job ran, in its own numbers."""
 
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from launcher.analysis.kinds import PORT_CLASH, STARTER_ENDED
+from launcher.jobs.progress import interrupted_attempts
 from launcher.jobs.status import TIME_LIMITS, Status
+from launcher.plan.checks import LONGEST_RUN
 from launcher.plan.instances import find_instance
+from launcher.spec.values import parse_interval
 from launcher.units import format_duration
 
-_ADVICE = {
-    "none": "",
-    "script": "Mend the script. To reproduce it here with the code that ran: launch local --from-job {job}",
-    "import": "Add the package that provides {module} to `requirements`. If it is your own code, name it under "
-    "`include`.",
-    "data": "Check the files under `inputs` (this job's channels: {channels}). `launch plan` lists those that ship.",
-    "gpu-memory": "Use bfloat16, an instance type with more GPU memory{gpu_memory}, or a smaller scaling.device_batch "
-    "under the same scaling.global_batch{halved_batch}",
-    "host-memory": "Use fewer loader workers, or a resources.instance_type with more memory{host_memory}.",
-    "disk": "Keep fewer checkpoints, or raise resources.volume_gb{doubled_volume}",
-    "network": "If it was passing, `launch resume {job}` goes on. In a VPC, aws.security_groups must admit the group "
-    "itself, and the subnets need a route out.",
-    "stall": "Every rank must reach the same collectives. If that rank was only slow, raise resources.stall_timeout.",
-    "non-finite": "Clip the gradients, prefer bfloat16 to float16, or lower the learning rate{halved_lr}",
-    "capacity": "This is not your code: AWS had no {instance} free. List other choices under resources.fallback, or "
-    "try again later.",
-    "quota": "Ask for more {instance} in the Service Quotas console, or lower resources.instance_count. "
-    "`launch doctor SPEC` shows the quota.",
-    "permission": "Give the job's role (aws.role) that permission. `launch doctor SPEC` prints the policy it needs.",
-    "timeout": "Continue it with `launch resume {job}`, or with a higher {limit}{doubled_limit}",
-    "stopped": "Continue it: launch resume {job}",
-    "unknown": "Nothing recorded shows the cause. Read the end of the log: launch logs {job} --tail 200",
+
+@dataclass(frozen=True)
+class Circumstances:
+    status: Status
+    spec: dict[str, Any]  # empty where the job has no record
+    engine: str | None = None  # of a local job
+    can_fall_back: bool = False
+    uses_loop: bool = False
+
+    @property
+    def tags(self) -> set[str]:
+        aws, is_local = self.spec.get("aws", {}), self.status.backend == "local"
+        instance = None if is_local else find_instance(self.status.instance_type or "")
+        holds = {
+            self.status.backend: True,
+            self.engine or "": True,
+            "isolated": aws.get("network_isolation") and self.engine != "process",
+            "vpc": not is_local and (aws.get("subnets") or not self.spec),
+            "fixed disk": instance and instance.nvme_gb,
+            "fallback": self.can_fall_back,
+            "loop": self.uses_loop,
+        }
+        return {tag for tag, true in holds.items() if true}
+
+
+class _Rule(NamedTuple):
+    advice: str  # a template for str.format
+    where: str | None = None  # one of the circumstances' tags
+    pattern: str = ""  # in the message
+
+
+_RESUME = "If it was passing, `launch resume {job}` goes on."
+_SMALLER_BATCH = "a smaller scaling.device_batch under the same scaling.global_batch{halved_batch}"
+_LOST_PEER = r"went away|gave up after .* of waiting|(?i:gloo|nccl|c10d|TCPStore|Dist(Network|Backend|Store)Error)"
+_CONTAINER_PATH = _Rule(
+    "The process engine keeps /opt/ml elsewhere. Take the folder from ${{checkpoint_dir}}, ${{model_dir}} or "
+    "${{channel:NAME}} in the spec, which are right everywhere, or use --engine docker.",
+    "process",
+    r"""(?<![\w./-])/opt/ml(/(checkpoints|model|input|output|code)\b|['"\s]|$)""",
+)
+_PACKAGE = "the package that provides {module}"
+_OWN_CODE = "If it is your own code, name it under `include`."
+
+# For each kind, the first rule that fits. The last always does.
+_RULES = {
+    "none": [_Rule("")],
+    "script": [
+        _CONTAINER_PATH,
+        _Rule(
+            "Mend `hyperparameters` (this job's: {hyperparameters}) or `args`: the script refused its command line.",
+            pattern=r": error: (the following arguments|unrecognized arguments|ambiguous option|argument \S+:)",
+        ),
+        _Rule("Mend the script. To reproduce it here with the code that ran: launch local --from-job {job}{engine}"),
+    ],
+    "import": [
+        _Rule(
+            "The entrypoint runs as a script, so it is in no package. Import by the full name: the entrypoint's folder "
+            "and `source` are both on the path. Or put the whole package under `source`, and make the entrypoint a "
+            '.sh file with: python -m PACKAGE.MODULE "$@"',
+            pattern="attempted relative import",
+        ),
+        _Rule("Mend `requirements`, by what pip says.", pattern="pip could not install|InstallRequirementsError"),
+        _Rule("Install torch beside launch, or use --engine docker.", "process", "needs torch"),
+        _Rule("Add torch to `requirements`, or take an `image` that has it.", pattern="needs torch"),
+        _Rule(
+            f"The process engine installs nothing: install {_PACKAGE} beside launch, and list it under `requirements` "
+            f"for the other engine and SageMaker. {_OWN_CODE}",
+            "process",
+            "No module named",
+        ),
+        _Rule(
+            f"Add {_PACKAGE} to `requirements`, and bake it in with `launch submit --build`, as aws.network_isolation "
+            f"cuts pip off. {_OWN_CODE}",
+            "isolated",
+            "No module named",
+        ),
+        _Rule(f"Add {_PACKAGE} to `requirements`. {_OWN_CODE}", pattern="No module named"),
+        _Rule("Mend the import, or install the version of that package that the script needs.", "process"),
+        _Rule("Mend the import, or name the version of that package that the script needs under `requirements`."),
+    ],
+    "data": [
+        _CONTAINER_PATH,
+        _Rule(
+            "Check the files under `inputs` (this job's channels: {channels}). For a file beside the script, "
+            "`launch plan` lists those that ship."
+        ),
+    ],
+    "gpu-memory": [
+        _Rule(f"Free the GPU of other programs, or use bfloat16 or {_SMALLER_BATCH}", "local"),
+        _Rule(f"Use bfloat16, an instance type with more GPU memory{{gpu_memory}}, or {_SMALLER_BATCH}"),
+    ],
+    "host-memory": [
+        _Rule("Use fewer loader workers or hosts, or give Docker more memory.", "docker"),
+        _Rule("Use fewer loader workers or hosts, or a machine with more memory.", "local"),
+        _Rule("Use fewer loader workers, or a resources.instance_type with more memory{host_memory}."),
+    ],
+    "disk": [
+        _Rule("Use fewer loader workers or a smaller batch: that folder is shared memory.", pattern="/dev/shm"),
+        _Rule(
+            "Free some space on this machine, as `launch clean` does, keep fewer checkpoints, or set LAUNCH_HOME to a "
+            "larger disk.",
+            "local",
+        ),
+        _Rule(
+            "The disk of {instance} has a fixed size. Keep fewer checkpoints, stream the inputs with `mode: FastFile`, "
+            "or take a resources.instance_type with a larger disk.",
+            "fixed disk",
+        ),
+        _Rule("Keep fewer checkpoints, or raise resources.volume_gb{doubled_volume}"),
+    ],
+    "network": [
+        _Rule(
+            "Another process had that port, and the process engine's hosts share this machine's ports. Have the ranks "
+            "meet at MASTER_PORT, which launch picks for each run, or use --engine docker. " + _RESUME,
+            "process",
+            PORT_CLASH,
+        ),
+        _Rule(
+            "Another process on that host had the port. Open it on one rank only, and have the ranks meet at "
+            "MASTER_PORT. launch uses the port after that one too.",
+            pattern=PORT_CLASH,
+        ),
+        _Rule(f"A host or rank of this machine was lost, perhaps for lack of memory. {_RESUME}", "local", _LOST_PEER),
+        _Rule(f"{_RESUME} In a VPC, aws.security_groups must admit the group itself.", "vpc", _LOST_PEER),
+        _Rule(f"A host or rank was lost, and did not say why. {_RESUME}", pattern=_LOST_PEER),
+        _Rule(
+            "aws.network_isolation blocks every outside call. Pass what the script downloads as an input.", "isolated"
+        ),
+        _Rule(f"{_RESUME} In a VPC, the subnets need a route out.", "vpc"),
+        _Rule(f"Check the address that the script calls. {_RESUME}"),
+    ],
+    "stall": [
+        _Rule("Every rank must reach the same collectives. If that rank was only slow, raise resources.stall_timeout.")
+    ],
+    "non-finite": [_Rule("Clip the gradients, prefer bfloat16 to float16, or lower the learning rate{halved_lr}")],
+    "capacity": [
+        _Rule("This is not your code. `launch wait {job}` follows the run through resources.fallback.", "fallback"),
+        _Rule(
+            "This is not your code: AWS had no {instance} free. List other choices under resources.fallback, or try "
+            "again later."
+        ),
+    ],
+    "quota": [
+        _Rule(
+            "Ask for more {instance} in the Service Quotas console, or lower resources.instance_count. "
+            "`launch doctor SPEC` shows the quota."
+        )
+    ],
+    "permission": [
+        _CONTAINER_PATH,
+        _Rule("Check the owner and the mode of that file.", pattern=r"(?m)^PermissionError: \[Errno"),
+        _Rule("Give the script a token that the server accepts, under `secrets`.", pattern=r"GatedRepo|\b401\b"),
+        _Rule(
+            "A local container gets your AWS credentials only if the spec has `secrets`, or gives the script an s3:// "
+            "URI. Pass that URI in `hyperparameters`, or use --engine process.",
+            "docker",
+            "NoCredentialsError",
+        ),
+        _Rule("Check the credentials that the script uses.", "local"),
+        _Rule("Give the job's role (aws.role) that permission. `launch doctor SPEC` prints the policy it needs."),
+    ],
+    "no-progress": [
+        _Rule("{stop}Save more often: launch resume {job} --set checkpoints.every={sooner}{on_demand}", "loop"),
+        _Rule("{stop}Have the script save into the checkpoint folder at least every {sooner}.{on_demand}"),
+    ],
+    "interrupted": [
+        _Rule(
+            "A local spot job starts again when a rank exits with 143, or a host is killed, as for lack of memory. "
+            "To have it fail there and say which: launch resume {job} --set spot=false"
+        )
+    ],
+    "timeout": [_Rule("Continue it with `launch resume {job}`{higher_limit}")],
+    "stopped": [_Rule("Continue it: launch resume {job}")],
+    "unknown": [
+        _Rule(
+            "The script did not fail: the process that starts or watches it was ended, by a `kill` or by the kernel "
+            "for lack of memory. Continue it: launch resume {job}",
+            pattern=rf"{STARTER_ENDED}.*(killed by|SignalException|ChildFailedError)|^\S+ was killed by SIGKILL",
+        ),
+        _Rule("This is not your code. Try again: launch resume {job}", pattern="^InternalServerError"),
+        _Rule("Nothing recorded shows the cause. Read the end of the log: launch logs {job} --tail 200"),
+    ],
 }
-_ARGPARSE = re.compile(r": error: (the following arguments|unrecognized arguments|ambiguous option|argument \S+:)")
 
 
-def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) -> str:
-    if kind == "script" and _ARGPARSE.search(message):
-        given = ", ".join(spec.get("hyperparameters", {})) or "none"
-        return f"Mend `hyperparameters` (this job's: {given}) or `args`: the script refused its command line."
-    if kind == "network" and spec.get("aws", {}).get("network_isolation"):
-        return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
-    if kind == "capacity" and spec.get("resources", {}).get("fallback"):
-        return f"This is not your code. `launch wait {status.name}` follows the run through resources.fallback."
-    if kind == "permission" and status.backend == "local":
-        return "Check the owner of that file, or the credentials that the script uses."
+def advice_for(kind: str, message: str, job: Circumstances, containers: str = "") -> str:
+    """`containers` is the advice that came with the failure."""
+    finding = ""
+    if kind in ("disk", "host-memory"):
+        # The container knows what ran out, which it says first, and not what can be done about it in this place.
+        finding, containers = containers.partition(". ")[0] + ". " * bool(containers), ""
+    if containers:
+        return containers
+    tags = {None, *job.tags}
+    rules = _RULES.get(kind, _RULES["unknown"])
+    rule = next(each for each in rules if each.where in tags and re.search(each.pattern, f"{message}\n{finding}"))
+    sentences = re.split(r"(?<=\.) ", rule.advice.format(**_numbers(message, job)))
+    # Both commands need the job's record.
+    return finding + " ".join(each for each in sentences if job.spec or not re.search("launch (resume|local)", each))
+
+
+def _numbers(message: str, job: Circumstances) -> dict[str, object]:
+    status, spec = job.status, job.spec
 
     def resume_with(key: str, value: object) -> str:
         return f": launch resume {status.name} --set {key}={value}" if value else "."
@@ -50,33 +222,50 @@ def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) ->
     def than(mebibytes: int | None) -> str:
         return f" than {mebibytes / 1024:.0f} GiB" if mebibytes else ""
 
-    scaling, resources = spec.get("scaling", {}), spec.get("resources", {})
-    instance = find_instance(status.instance_type or "") if status.backend == "sagemaker" else None
+    scaling, instance = spec.get("scaling", {}), find_instance(status.instance_type or "")
     module = re.search(r"No module named '([^'.]+)", message)
+    half_batch = "global_batch" in scaling and scaling.get("device_batch", 0) // 2
+    return {
+        "job": status.name,
+        "engine": f" --engine {job.engine}" if job.engine else "",
+        "instance": status.instance_type,
+        "module": module[1] if module else "the module",
+        "channels": ", ".join(spec.get("inputs", {})) or "none",
+        "hyperparameters": ", ".join(spec.get("hyperparameters", {})) or "none",
+        "gpu_memory": than(instance.gpu_memory_mib if instance else None),
+        "host_memory": than(instance.memory_mib if instance else None),
+        "halved_batch": resume_with("scaling.device_batch", half_batch),
+        "halved_lr": resume_with("scaling.base_lr", scaling.get("base_lr", 0) / 2),
+        "doubled_volume": resume_with("resources.volume_gb", 2 * spec.get("resources", {}).get("volume_gb", 0)),
+        "higher_limit": _higher_limit(job),
+        "stop": "" if status.has_ended else f"Stop it with `launch stop {status.name}`. ",
+        "sooner": _shorter_interval(job),
+        "on_demand": f"\nOr leave spot: launch resume {status.name} --set spot=false" if spec else "",
+    }
+
+
+def _higher_limit(job: Circumstances) -> str:
+    status, spec, in_cloud = job.status, job.spec, job.status.backend == "sagemaker"
     limit = TIME_LIMITS.get(status.phase or "", "resources.max_run")
     section, _, key = limit.partition(".")
-    seconds = spec.get(section, {}).get(key)
-    if limit == "resources.max_run" and resources.get("max_cost"):
-        limit, seconds = "resources.max_run and resources.max_cost", None
-    longer = seconds and format_duration(2 * seconds)
-    if longer and key == "max_run" and (max_wait := (spec.get("spot") or {}).get("max_wait")):
+    seconds = (spec.get(section) or {}).get(key)
+    if key == "max_run" and in_cloud and spec.get("resources", {}).get("max_cost"):
+        return ", or with a higher resources.max_run and resources.max_cost."
+    if not seconds:
+        return f", or with a higher {limit}."
+    longer = min(2 * seconds, LONGEST_RUN) if key == "max_run" and in_cloud else 2 * seconds
+    if longer <= seconds:
+        return "."
+    settings = f"--set {limit}={format_duration(longer)}"
+    if key == "max_run" and (max_wait := (spec.get("spot") or {}).get("max_wait")):
         # It counts the running too, and may not be the shorter one.
-        longer += f" --set spot.max_wait={format_duration(max_wait + seconds)}"
-    advice = _ADVICE.get(kind, _ADVICE["unknown"]).format(
-        job=status.name,
-        instance=status.instance_type,
-        module=module[1] if module else "the module",
-        channels=", ".join(spec.get("inputs", {})) or "none",
-        gpu_memory=than(instance.gpu_memory_mib if instance else None),
-        host_memory=than(instance.memory_mib if instance else None),
-        halved_batch=resume_with(
-            "scaling.device_batch", "global_batch" in scaling and scaling.get("device_batch", 0) // 2
-        ),
-        halved_lr=resume_with("scaling.base_lr", scaling.get("base_lr", 0) / 2),
-        doubled_volume=resume_with("resources.volume_gb", 2 * resources.get("volume_gb", 0)),
-        limit=limit,
-        doubled_limit=resume_with(limit, longer),
-    )
-    # Both commands need the job's record.
-    sentences = re.split(r"(?<=\.) ", advice)
-    return " ".join(each for each in sentences if spec or not re.search("launch (resume|local)", each))
+        settings += f" --set spot.max_wait={format_duration(max_wait + seconds)}"
+    return f", or with a higher {limit}: launch resume {status.name} {settings}"
+
+
+def _shorter_interval(job: Circumstances) -> str:
+    """A quarter of a recent attempt, part of which goes to the start and to the upload."""
+    lengths = [end - began for began, end in interrupted_attempts(job.status)[-job.status.lost_attempts :]]
+    _, every = parse_interval(job.spec.get("checkpoints", {}).get("every", "5m"))
+    quarter = max(lengths, default=0) / 4
+    return format_duration(max(1, int(min(quarter, every / 2) if every and job.uses_loop else quarter)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.jobs.job import TrainingJob
+from launcher.jobs.progress import no_progress
 from launcher.jobs.status import Status
 from launcher.spec.code import CODE_KEYS
 from launcher.spec.origins import KeyPath, dotted
@@ -18,6 +19,8 @@ def comparison(jobs: list[Status], differing: Mapping[str, list[Any]]) -> tuple[
         return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     results = [["status", *(job.summary for job in jobs)]]
+    if any(map(no_progress, jobs)):
+        results.append(["progress", *(no_progress(job) or "-" for job in jobs)])
     for name in sorted({name for job in jobs for name in job.metrics}):
         results.append([name, *(f"{job.metrics[name]:.6g}" if name in job.metrics else "-" for job in jobs)])
     results.append(["time", *(format_duration(job.training_seconds) if job.training_seconds else "-" for job in jobs)])

@@ -1,17 +1,22 @@
 """Why a job ended as it did: the first real failure, its kind, and what to change."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from launcher.analysis import kinds
-from launcher.analysis.advice import advice_for
-from launcher.analysis.evidence import failures_in, last_attempt
+from launcher.analysis.advice import Circumstances, advice_for
+from launcher.analysis.evidence import failures_in, interrupter, last_attempt
 from launcher.contract.causes import root_cause
-from launcher.contract.events import Failure
+from launcher.contract.events import Failure, LoopEvent, ProgressEvent, parse_event
 from launcher.errors import ServiceError
 from launcher.jobs.capacity import shortage
 from launcher.jobs.job import TrainingJob
+from launcher.jobs.logs import LogLine
+from launcher.jobs.metrics import RECENT_LINES
+from launcher.jobs.progress import no_progress
+from launcher.jobs.run import later_choices
 from launcher.jobs.status import TIME_LIMITS, Status
 
 
@@ -32,24 +37,32 @@ class Diagnosis:
 
 
 def diagnose(job: TrainingJob) -> Diagnosis:
-    status = job.describe()
-    spec: dict[str, Any] = {}
-    failures: list[Failure] = []
+    status = job.with_progress(job.describe())
+    known = Circumstances(status, {}, job.engine())
+    lines: list[LogLine] = []
     # Someone who may see only the job still gets what its failure reason says.
     with suppress(ServiceError):
-        spec = job.record.spec if job.record else {}
+        known = replace(known, spec=job.record.spec if job.record else {}, can_fall_back=bool(later_choices(job)))
     if status.status != "Failed":
-        kind, message = _without_failure(status, spec)
-        return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, status, spec))
+        kind, message = _without_failure(status, known.spec)
+        if not (verdict := no_progress(status)):
+            return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, known))
+        # More time, or a plain resume, would only lose more attempts.
+        advice = advice_for("no-progress", message, replace(known, uses_loop=_uses_loop(job)))
+        kind, message = (kind, f"{message}\n{verdict}") if status.has_ended else ("no-progress", verdict)
+        return Diagnosis(job.name, status.status, kind, message, advice)
     with suppress(ServiceError):
-        failures = failures_in(last_attempt(job.lines_backwards()))
+        lines = last_attempt(job.lines_backwards())
+    failures = failures_in(lines)
 
     reason = status.failure_reason or "the job failed, and no reason was recorded."
     platform_kind = kinds.of_platform(reason)
     cause = root_cause(failures) if failures else None
     if cause is None or (platform_kind and (cause.knock_on or kinds.of_failure(cause) == "unknown")):
         kind = platform_kind or kinds.of_text(reason) or "unknown"
-        return Diagnosis(job.name, status.status, kind, reason, advice_for(kind, reason, status, spec))
+        if kind == "interrupted" and (who := interrupter(lines)):
+            reason += f"\nThe last time, {who}."
+        return Diagnosis(job.name, status.status, kind, reason, advice_for(kind, reason, known))
 
     kind = kinds.of_failure(cause)
     message = "\n".join(filter(None, (cause.reason, ": ".join(filter(None, (cause.type, cause.message))))))
@@ -59,7 +72,7 @@ def diagnose(job: TrainingJob) -> Diagnosis:
         status.status,
         kind,
         message,
-        cause.advice or advice_for(kind, message, status, spec),
+        advice_for(kind, message, known, cause.advice),
         rank=cause.rank,
         host=cause.host,
         file=cause.file,
@@ -68,6 +81,13 @@ def diagnose(job: TrainingJob) -> Diagnosis:
         also_failed=[who for who, knock_on in others.items() if not knock_on],
         knock_on=[who for who, knock_on in others.items() if knock_on],
     )
+
+
+def _uses_loop(job: TrainingJob) -> bool:
+    with suppress(ServiceError):
+        events = (parse_event(line.text) for line in islice(job.lines_backwards(), RECENT_LINES))
+        return any(isinstance(event, LoopEvent | ProgressEvent) for event in events)
+    return False
 
 
 def _who(failure: Failure) -> str:

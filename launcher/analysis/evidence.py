@@ -6,7 +6,8 @@ from itertools import islice
 
 from launcher.contract.causes import lost_a_peer
 from launcher.contract.events import AttemptEvent, Failure, parse_event
-from launcher.contract.lines import split_label
+from launcher.contract.layout import STOPPED_EXIT_CODE
+from launcher.contract.lines import SUPERVISOR_LABEL, split_label
 from launcher.jobs.logs import LogLine, readable
 
 _LINES_READ = 20_000
@@ -14,6 +15,7 @@ _LINES_READ = 20_000
 _FOREIGN_LABEL = re.compile(r"\[rank(\d{1,9})\]: ?|\[1,(?:mpirank:)?(\d{1,9})[^\]]*\]<std\w+>:")
 _FRAME = re.compile(r'  File "(.+)", line (\d{1,9})')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:: (.*))?")
+_STOP_CAUSE = re.compile(re.escape(SUPERVISOR_LABEL) + r"(?:rank (\d+) has stopped;|lost (\S+), which)")
 _LAUNCHERS_OWN = ("ChildFailedError", "ExecuteUserScriptError", "SignalException")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
@@ -39,6 +41,14 @@ def failures_in(lines: list[LogLine]) -> list[Failure]:
     # Under our supervisor, a traceback that it did not report is one that the script caught and printed.
     supervised = any(isinstance(event, AttemptEvent) for event in events)
     return reported if reported or supervised else list(_tracebacks(filter(None, map(readable, lines))))
+
+
+def interrupter(lines: list[LogLine]) -> str | None:
+    """What a spot job's supervisors took for a reclaim, where they lived to say it."""
+    for line in lines:
+        if said := _STOP_CAUSE.match(line.text):
+            return f"rank {said[1]} exited with code {STOPPED_EXIT_CODE}" if said[1] else f"{said[2]} was killed"
+    return None
 
 
 def _tracebacks(lines: Iterable[LogLine]) -> Iterator[Failure]:

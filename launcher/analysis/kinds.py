@@ -5,6 +5,9 @@ import re
 from launcher.contract.events import Failure
 from launcher.jobs.capacity import CAPACITY_ERROR
 
+PORT_CLASH = r"(?i:address already in use)|EADDRINUSE"
+STARTER_ENDED = r"^(torchrun|the script's parent process) (?=was killed by|exited with code)"
+
 # In order: the first that matches decides.
 _OF_ERRORS = {
     "gpu-memory": r"(CUDA|HIP)( error:)? out of memory|^OutOfMemoryError|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
@@ -18,7 +21,7 @@ _OF_ERRORS = {
     r"|ExpiredToken|\b403\b.{0,80}Forbidden|\b401\b.{0,80}Unauthorized",
     "network": r"^(Connection\w*|URL|EndpointConnection|\w*ConnectTimeout|ReadTimeout|DistNetwork|MaxRetry)Error"
     r"|^gaierror|Name or service not known|Temporary failure in name resolution|Network is unreachable"
-    r"|Could not connect to the endpoint URL|<urlopen error ",
+    r"|Could not connect to the endpoint URL|<urlopen error |" + PORT_CLASH,
     # A folder to write in, not an input.
     "script": r"^FileNotFoundError: .*No such file or directory: '.*/(ml|algo-\d+)/(model|output|checkpoints)/",
     "data": r"^(FileNotFound|NotADirectory|IsADirectory|UnidentifiedImage|EmptyData|Parser|Data)Error"
@@ -28,6 +31,7 @@ _OF_ERRORS = {
 }
 _OF_PLATFORM = {
     "stopped": r"^the launch process that ran this job was killed",
+    "interrupted": r"^the hosts were interrupted \d+ times",
     "capacity": rf"^{CAPACITY_ERROR}|Insufficient capacity",
     "quota": r"^(ClientError: )?ResourceLimitExceeded|account-level service limit",
     "host-memory": r"Please use an instance type with more memory|Out of Memory\. Please use a larger instance",
@@ -59,6 +63,10 @@ def of_failure(failure: Failure) -> str:
     if failure.signal:
         return "gpu-memory" if of_text(failure.traceback) == "gpu-memory" else "unknown"
     text = f"{(failure.type or '').rpartition('.')[2]}: {failure.message}"
+    if re.match(STARTER_ENDED, failure.message):
+        return of_text(text) or "unknown"
+    if not failure.type:
+        text += f"\n{failure.reason}"
     if re.search(r"DataLoader worker .*(killed by signal|exited unexpectedly)", text):
         return of_text(text) or "unknown"
     return of_text(text) or ("script" if failure.type or failure.exit_code else "unknown")

@@ -1,4 +1,4 @@
-"""Plans, statuses and log lines as a person reads them."""
+"""Statuses and log lines as a person reads them."""
 
 from __future__ import annotations
 
@@ -6,22 +6,18 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
 from launcher.cli.terminal import say, show, show_json, table
-from launcher.contract.scaling import idle_share
+from launcher.jobs.progress import no_progress
 from launcher.jobs.status import TIME_LIMITS, Status
 from launcher.units import dollars, format_duration
 
 if TYPE_CHECKING:
     from launcher.jobs.job import TrainingJob
     from launcher.jobs.logs import LogLine
-    from launcher.packaging.bundle import Bundle
-    from launcher.plan.model import Plan
-
-_SHOWN_FILES = 40
 
 
 def size(count: float) -> str:
@@ -50,7 +46,9 @@ def cluster(job: Status) -> str | None:
 
 
 def status_text(job: Status, more: Mapping[str, object] | None = None) -> str:
-    saving = f", {job.spot_saving:.0%} saved by spot" if job.spot_saving else ""
+    # After an interruption some of the billed time went to work that was done again, so the rate is not the saving.
+    gain = "below the on-demand rate" if job.interruptions else "saved by spot"
+    saving = f", {job.spot_saving:.0%} {gain}" if job.spot_saving else ""
     rows = {
         "job": job.name,
         "status": job.summary,
@@ -63,7 +61,8 @@ def status_text(job: Status, more: Mapping[str, object] | None = None) -> str:
         "metrics": metric_values(job.metrics),
         "cost": job.is_billed and job.training_seconds and dollars(job.cost) + saving,
     }
-    return facts(rows) + (f"\n\n{job.failure_reason}" if job.failure_reason else "")
+    stuck = (verdict := no_progress(job)) and f"{verdict} See what to change: launch why {job.name}"
+    return "\n\n".join(filter(None, (facts(rows), job.failure_reason, stuck)))
 
 
 def status(job: Status, as_json: bool) -> None:
@@ -85,13 +84,23 @@ def finish(job: TrainingJob, as_json: bool, *, to_stderr: bool = False) -> NoRet
         show_json(asdict(ended))
     (say if as_json or to_stderr else show)(status_text(ended))
     if ended.status == "Completed":
-        say(f"\nGet the model: launch fetch {job.name} -o DIR")
+        say(f"\n{_what_to_fetch(job)}")
     elif ended.status == "Failed":
         say(f"\nSee what to change: launch why {job.name}")
-    elif ended.has_ended:
+    elif ended.has_ended and not ended.lost_attempts:
         limit = f"It reached {TIME_LIMITS[ended.phase]} ({ended.phase}). " if ended.phase in TIME_LIMITS else ""
         say(f"\n{limit}Continue it: launch resume {job.name}")
     raise typer.Exit(ended.exit_code)
+
+
+def _what_to_fetch(job: TrainingJob) -> str:
+    from launcher.analysis.artifacts import may_hold_files
+
+    command = f"launch fetch {job.name} -o DIR"
+    if may_hold_files(job, "model"):
+        return f"Get the model: {command}"
+    output = f" Get its other output: {command}" if may_hold_files(job, "output") else ""
+    return f"The job left no model: nothing was saved into SM_MODEL_DIR.{output}"
 
 
 def log_line(line: LogLine, *, to_stderr: bool = False) -> None:
@@ -106,69 +115,3 @@ def log_lines(lines: Iterable[LogLine], *, to_stderr: bool = False, live: bool =
         if live:
             stream.flush()
     stream.flush()
-
-
-def plan_document(made: Plan, bundle: Bundle) -> dict[str, Any]:
-    return {
-        "name": made.name,
-        "hosts": made.hosts,
-        "world_size": made.world_size,
-        "scaling": asdict(made.scaling),
-        "cost": asdict(made.cost),
-        "bundle": made.record.code.sha256,
-        "files": [file.name for file in bundle.own_files],
-        "warnings": made.warnings,
-        "request": made.request,
-    }
-
-
-def plan(made: Plan, bundle: Bundle, as_json: bool) -> None:
-    if as_json:
-        show_json(plan_document(made, bundle))
-        return
-    show(facts(_plan_rows(made)))
-    files = bundle.own_files
-    total = size(sum(file.size for file in files))
-    show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
-    largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
-    show(table((f"  {file.name}", size(file.size)) for file in largest))
-    if len(files) > _SHOWN_FILES:
-        show(f"  and {len(files) - _SHOWN_FILES:,} smaller ones; --json lists all")
-
-
-def _plan_rows(made: Plan) -> dict[str, object]:
-    scaling, settings, resources = made.scaling, made.record.settings, made.request["ResourceConfig"]
-    is_local = made.record_uri.startswith("file://")
-    capacity = resources.get("InstancePreferences") or [resources]
-    hosts = ", else ".join(f"{each['InstanceCount']} x {each['InstanceType']}" for each in capacity)
-    fallbacks = len(made.record.spec["resources"]["fallback"]) + 1 - len(capacity)
-    idle = idle_share(scaling, made.world_size) if made.world_size else 0
-    batch = f"{scaling.global_batch or '?'} global, {scaling.device_batch or '?'} per micro-batch"
-    checkpoints = settings.checkpoints
-    every = (
-        f"{checkpoints.every_steps} steps"
-        if checkpoints.every_steps
-        else format_duration(checkpoints.every_seconds or 0)
-    )
-    limit = format_duration(made.request["StoppingCondition"]["MaxRuntimeInSeconds"])
-    cost = f"{dollars(made.cost.hourly)} an hour on demand, at most {dollars(made.cost.worst_case)}"
-    return {
-        "job": made.name,
-        "hosts": f"{made.hosts} on this machine" if is_local else hosts + ", spot" * settings.spot,
-        "fallback": fallbacks and f"{fallbacks} more, tried by `submit --wait` or `launch wait`",
-        "world size": f"{made.world_size} ({made.hosts} x {made.processes_per_host} processes)"
-        if made.world_size
-        else "unknown",
-        "batch": (scaling.global_batch or scaling.device_batch)
-        and f"{batch}, accumulation {scaling.accumulation}" + (f", {idle:.0%} idle" if idle else ""),
-        "learning rate": scaling.lr and f"{scaling.lr:g}",
-        "image": not is_local and made.record.image,
-        "checkpoints": f"{checkpoints.uri} ({checkpoints.sync}, every {every})",
-        "time limit": limit,
-        "cost": not is_local
-        and (
-            cost
-            if made.cost.hourly
-            else "unknown (`launch doctor SPEC` looks prices up; or set resources.hourly_price)"
-        ),
-    }

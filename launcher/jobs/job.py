@@ -127,7 +127,7 @@ class TrainingJob(Log):
         """Adds `lost_attempts`, for which it may list the checkpoints."""
         if status.interruptions >= TOO_MANY_ATTEMPTS and status.status != "Completed":
             # Whoever waits for a job must not lose it over this.
-            with suppress(ServiceError):
+            with suppress(LaunchError):
                 if (store := self.checkpoint_store()) and (lost := lost_attempts(status, store)) >= TOO_MANY_ATTEMPTS:
                     # A low rate for work that is thrown away saves nothing.
                     return replace(status, lost_attempts=lost, spot_saving=None)

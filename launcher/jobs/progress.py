@@ -9,19 +9,23 @@ from launcher.jobs.status import Status
 
 # Fewer in a row are bad luck.
 TOO_MANY_ATTEMPTS = 3
+_NAMES = ("Training", "Interrupted")
 
 
 def interrupted_attempts(status: Status) -> list[tuple[float, float]]:
     """When each began to train, and when it was interrupted."""
-    phases = [phase for phase in status.phases if phase.name in ("Training", "Interrupted")]
-    return [(one.started, then.started) for one, then in pairwise(phases) if one.name == "Training" != then.name]
+    phases = [phase for phase in status.phases if phase.name in _NAMES]
+    return [(one.started, then.started) for one, then in pairwise(phases) if (one.name, then.name) == _NAMES]
 
 
 def lost_attempts(status: Status, store: Store) -> int:
     """How many attempts have begun and been interrupted since anything was last stored."""
-    # A script that saves by itself has no manifest to show that a checkpoint is whole, so any file of its own counts.
-    own = [entry.modified for entry in store.list() if step_of(entry.key.partition("/")[0]) is None]
-    saved = max([*own, *(checkpoint.time for checkpoint in stored_checkpoints(store))], default=0)
+    entries = store.list()
+    if any(step_of(entry.key.partition("/")[0]) is not None for entry in entries):
+        saved = max((checkpoint.time for checkpoint in stored_checkpoints(store)), default=0)
+    else:
+        # A script that saves by itself has no manifest to show that a checkpoint is whole, so any file counts.
+        saved = max((entry.modified for entry in entries), default=0)
     return sum(began > saved for began, _ in interrupted_attempts(status))
 
 

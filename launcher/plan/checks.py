@@ -17,7 +17,7 @@ from launcher.spec.model import JobSpec
 from launcher.spec.substitute import CONTAINER_KEYS, is_for_container, placeholders
 from launcher.units import format_duration
 
-_LONGEST_RUN = 28 * 86400
+LONGEST_RUN = 28 * 86400
 _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")
 
 _REPOSITORY = re.compile(r"(?=.{2,256}$)[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*")
@@ -110,7 +110,7 @@ def check_cloud(spec: JobSpec, walk: list[Choice], code: Code, context: Context,
         message = "AWS enforces this only for on-demand accelerated instances, from 30m up. On spot, set spot.max_wait."
         findings.warn((*walk[0].clusters[-1].key, "wait"), message)
 
-    if resources.max_run > _LONGEST_RUN:
+    if resources.max_run > LONGEST_RUN:
         findings.refuse("resources.max_run", "SageMaker runs a job for at most 28d. Continue it with `launch resume`.")
     if spec.spot and spec.spot.max_wait and spec.spot.max_wait < resources.max_run:
         limit = format_duration(resources.max_run)

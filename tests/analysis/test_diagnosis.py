@@ -5,15 +5,16 @@ import re
 import pytest
 
 from common.errors import DataError
-from launcher.analysis.advice import advice_for
+from launcher.analysis.advice import Circumstances, advice_for
 from launcher.analysis.diagnosis import diagnose
 from launcher.analysis.kinds import of_failure
 from launcher.aws.account import Account
 from launcher.contract.events import Failure
 from launcher.workflows.find import find_run
+from launcher.workflows.start import resume
 from tests.support.cloud import foreign_job, submitted
 from tests.support.command import launch, launch_json, write_project
-from tests.support.local_runs import launching, plain_project, run, until
+from tests.support.local_runs import here, launching, plain_project, run, until
 
 FAULTS = {
     "none": ("none", "print('fine')", ""),
@@ -24,13 +25,22 @@ FAULTS = {
         "import traceback\ntry: import nope\nexcept Exception: traceback.print_exc()\n{}['k']",
         "",
     ),
-    "a missing module": ("import", "import no_such_package.part", "provides no_such_package to `requirements`"),
+    "a missing module": ("import", "import no_such_package.part", "provides no_such_package beside launch"),
+    "a relative import": ("import", "from . import model", "python -m PACKAGE.MODULE"),
+    "a name that a module lacks": ("import", "from json import nope", "version of that package"),
+    "a container's path": ("script", "open('/opt/ml/checkpoints/absent/a')", "${checkpoint_dir}"),
+    "a container's channel": ("data", "open('/opt/ml/input/data/absent/a')", "--engine docker"),
+    "a port that is taken": (
+        "network",
+        "import socket\nfirst = socket.create_server(('127.0.0.1', 0))\nsocket.create_server(first.getsockname())",
+        "share this machine's ports",
+    ),
     "a missing channel": ("data", "import os\nos.environ['SM_CHANNEL_TRAINING']", "SM_CHANNEL_TRAINING"),
     "a missing file": ("data", "open('labels.csv')", "`inputs`"),
     "a missing output folder": ("script", "import os\nopen(os.environ['SM_MODEL_DIR'] + '/a/b', 'w')", "Mend"),
     "a damaged archive": ("data", "import gzip\ngzip.open(__file__).read()", "`inputs`"),
     "a huge allocation": ("host-memory", "bytearray(1 << 46)", "more memory"),
-    "a full disk": ("disk", "open('/dev/full', 'wb', 0).write(b'x')", "resources.volume_gb"),
+    "a full disk": ("disk", "open('/dev/full', 'wb', 0).write(b'x')", "launch clean"),
     "a closed port": ("network", "import socket\nsocket.create_connection(('127.0.0.1', 9))", "resume"),
     "a forbidden file": ("permission", "import os\nos.execv(__file__, ['x'])", "owner"),
     "a loss that the script checks": ("non-finite", "raise RuntimeError('Loss is nan, stopping')", "learning rate"),
@@ -51,6 +61,58 @@ def test_a_real_process_with_a_fault(tmp_path, kind, script, advice):
     assert (found.kind, advice in found.advice) == (kind, True), found
     if kind != "none":
         assert (found.rank, found.host) == (0, "algo-1")
+
+
+@pytest.mark.job
+def test_the_reason_that_a_script_wrote_leads(tmp_path):
+    script = "import os\nopen(os.environ['SM_OUTPUT_DIR'] + '/failure', 'w').write('3 labels are bad')\nexit(4)"
+    job = run(plain_project(tmp_path, script))
+    assert job.describe().failure_reason.startswith("3 labels are bad\nexited with code 4")
+    assert diagnose(job).message == "3 labels are bad\nexited with code 4"
+
+
+@pytest.mark.job
+def test_a_killed_torchrun_is_no_fault_of_the_script(tmp_path):
+    script = "import psutil, time\npsutil.Process().parent().parent().kill()\ntime.sleep(999)"
+    found = diagnose(run(write_project(tmp_path, train=script)))
+    assert (found.kind, found.message) == ("unknown", "torchrun was killed by SIGKILL")
+    assert found.advice.startswith("The script did not fail") and "launch resume" in found.advice
+
+
+@pytest.mark.job
+def test_endless_interruptions_name_their_cause_and_the_advice_shows_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.backends.local.cluster.MOST_INTERRUPTIONS", 2)
+    job = run(plain_project(tmp_path, "exit(143)", "spot: {max_wait: 2d}"))
+    found = diagnose(job)
+    assert (found.kind, found.message.splitlines()[1]) == ("interrupted", "The last time, rank 0 exited with code 143.")
+    assert "exited with code 143" in resume(here(), job, found.advice.split()[-1:]).describe().failure_reason
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("files", "script", "named"),
+    [
+        (["data.tar.gz"], "open(folder + '/rows.csv')", True),
+        (["a.zip", "b.zip"], "raise ValueError('num_samples should be positive, but got num_samples=0')", True),
+        (["data.tar.gz", "labels.csv"], "open(folder + '/rows.csv')", False),
+        (["data.tar.gz"], "raise OSError(folder + '/data.tar.gz is cut short')", False),
+        (["data.tar.gz"], "open('vocabulary.txt')", False),
+    ],
+)
+def test_a_channel_that_is_still_packed_is_named_only_where_it_is_the_cause(tmp_path, files, script, named):
+    (tmp_path / "data").mkdir()
+    for name in files:
+        (tmp_path / "data" / name).write_text("packed")
+    script = f"import os\nfolder = os.environ['SM_CHANNEL_TRAIN']\n{script}"
+    found = diagnose(run(plain_project(tmp_path / "code", script, "inputs: {train: ../data}")))
+    assert (found.kind, f"The channel train holds only {files[0]}" in found.advice) == ("data", named)
+
+
+@pytest.mark.job
+def test_the_way_out_of_a_relative_import_works(tmp_path):
+    write_project(tmp_path / "package", train="from . import model", model="")
+    (tmp_path / "run.sh").write_text('python -m package.train "$@"')
+    assert run(write_project(tmp_path, "entrypoint: run.sh\ndistribution: none")).describe().status == "Completed"
 
 
 @pytest.mark.job
@@ -216,7 +278,8 @@ torch.distributed.elastic.multiprocessing.errors.ChildFailedError: """
         ["rank 0"],
     )
     assert not re.search(r"None|\{", found.advice)
-    assert advice_for("script", "", find_run("theirs-why", Account()).job.describe(), {}) == "Mend the script."
+    unrecorded = Circumstances(find_run("theirs-why", Account()).job.describe(), {})
+    assert advice_for("script", "", unrecorded) == "Mend the script."
 
 
 @pytest.mark.parametrize(

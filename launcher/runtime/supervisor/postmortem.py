@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 import signal
 import tempfile
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,12 @@ _TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _TORCH_WRITE_FAILED = re.compile(r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+|iostream error")
 _NEARLY_FULL_BYTES = 16 << 20
+_ARCHIVE = re.compile(r"\.(tar|tar\.\w+|tgz|zip|7z)$", re.IGNORECASE)
+_NO_SAMPLES = re.compile(r"Dataset not found|num_samples=0|dataset is empty|has no samples|No objects to concatenate")
+_FILES_LOOKED_AT = 100
 
 _SIGNAL_CAUSES = {
-    "SIGKILL": "The likely cause is that the host ran out of memory. Use fewer loader workers or a larger instance.",
+    "SIGKILL": "The likely cause is that the host ran out of memory. Use fewer loader workers, or a larger host.",
     "SIGSEGV": "Native code crashed. The likely cause is an extension built for another version of torch or CUDA.",
     "SIGBUS": "The likely cause is that shared memory (/dev/shm) or a mapped file ran out. Use fewer loader workers.",
     "SIGABRT": "Native code gave up. Its reason is likely in the rank's last lines.",
@@ -54,7 +59,7 @@ def examine(rank: Rank, host: Host, kills_at_start: int) -> Failure:
     failure = replace(failure, reason=host.failure_file.scripts_text())
     killed = failure.signal == "SIGKILL" or "is killed by signal: Killed" in failure.message  # a loader worker
     if killed and not failure.knock_on and out_of_memory_kills() > kills_at_start:
-        advice = "The host ran out of memory. Use fewer loader workers or a larger instance."
+        advice = "The host ran out of memory. Use fewer loader workers, or a larger host."
         return replace(failure, kind="host-memory", advice=advice)
     return failure
 
@@ -97,7 +102,8 @@ def _from_exception(rank: Rank, report: dict[str, Any], host: Host) -> Failure:
         return replace(failure, knock_on=True)
     if failure.type in ("ModuleNotFoundError", "ImportError"):
         return replace(failure, kind="import")
-    return _with_channel_advice(failure, host) or _with_disk_advice(failure, text, report["path"], host)
+    explained = _with_channel_advice(failure, host) or _with_disk_advice(failure, text, report["path"], host)
+    return _with_archive_advice(failure, host) if explained == failure else explained
 
 
 def _with_channel_advice(failure: Failure, host: Host) -> Failure | None:
@@ -116,6 +122,25 @@ def _with_channel_advice(failure: Failure, host: Host) -> Failure | None:
     present = ", ".join(f"{name} ({variable})" for variable, name in channels.items()) or "none"
     advice = f"The script reads {(named or suspected)[0]}, which `inputs` does not give. The job's channels: {present}."
     return replace(failure, kind="data" if named else None, advice=advice)
+
+
+def _with_archive_advice(failure: Failure, host: Host) -> Failure:
+    """For a script that looked for files in a channel and found them still packed."""
+    for name in host.channels:
+        folder = host.layout.channel(name)
+        if not (
+            re.search(rf"{re.escape(str(folder))}(?![\w.-])", failure.message) or _NO_SAMPLES.search(failure.message)
+        ):
+            continue
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            files = sorted(entry.name for entry in islice(entries, _FILES_LOOKED_AT))
+            if files and all(_ARCHIVE.search(file) and file not in failure.message for file in files):
+                advice = (
+                    f"The channel {name} holds only {files[0]}{' and other archives' * bool(files[1:])}, and nothing "
+                    "unpacks an input. Unpack it in the script, or give the input as plain files."
+                )
+                return replace(failure, kind="data", advice=advice)
+    return failure
 
 
 def _from_exit(rank: Rank, host: Host) -> Failure:
@@ -164,8 +189,8 @@ def _with_disk_advice(failure: Failure, text: str, path: str | None, host: Host)
         return failure
     where = path or ", ".join(full)
     size = host.settings.volume_gb or round(shutil.disk_usage(layout.root).total / 1e9)
-    advice = (
-        f"No space is left{f' for {where}' if where else ''}. The job's volume has {size} GB: raise "
-        "resources.volume_gb, or keep fewer checkpoints."
-    )
+    remedy = f"The job's volume has {size} GB: raise resources.volume_gb"
+    if host.record.bundle_uri.startswith("file://"):
+        remedy = "Free some on this machine"
+    advice = f"No space is left{f' for {where}' if where else ''}. {remedy}, or keep fewer checkpoints."
     return replace(failure, kind="disk", advice=advice)

@@ -1,0 +1,75 @@
+"""Advice must be something that can be done where the job ran."""
+
+import re
+
+import pytest
+
+from launcher.analysis.advice import Circumstances, advice_for
+from launcher.jobs.status import Status
+from launcher.spec.model import JobSpec
+
+DAY = 86400
+LOST = "algo-2 went away without a word"
+DOWNLOAD = "URLError: <urlopen error [Errno -2] Name or service not known>"
+FULL = "No space is left for /x. The job's volume has 30 GB: raise resources.volume_gb, or keep fewer checkpoints."
+VPC = {"aws": {"subnets": ["subnet-1"], "security_groups": ["sg-1"]}}
+ISOLATED = {"aws": {"network_isolation": True}}
+
+
+def ran(place, instance="ml.m5.xlarge", phase=None, **keys):
+    in_cloud = place == "sagemaker"
+    status = Status("job", "sagemaker" if in_cloud else "local", "Failed", phase, instance_type=instance)
+    return Circumstances(status, JobSpec(entrypoint="train.py", **keys).to_dict(), None if in_cloud else place)
+
+
+@pytest.mark.parametrize("engine", ["process", "docker"])
+@pytest.mark.parametrize(
+    ("kind", "message", "containers"),
+    [
+        ("gpu-memory", "CUDA out of memory", ""),
+        ("host-memory", "killed by SIGKILL", "The host ran out of memory. Use fewer workers or a larger instance."),
+        ("disk", "No space left on device", FULL),
+        ("network", LOST, ""),
+        ("network", DOWNLOAD, ""),
+        ("network", "DistNetworkError: name: EADDRINUSE, message: address already in use", ""),
+        ("permission", "AccessDenied", ""),
+        ("timeout", "", ""),
+    ],
+)
+def test_a_local_job_is_told_nothing_that_only_sagemaker_has(engine, kind, message, containers):
+    advice = advice_for(kind, message, ran(engine, resources={"max_cost": 5.0}, **VPC), containers)
+    assert advice and not re.search(r"instance|volume|VPC|subnet|aws\.role|max_cost", advice), advice
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "job", "said", "unsaid"),
+    [
+        ("network", LOST, ran("sagemaker"), "resume", "VPC"),
+        ("network", LOST, ran("sagemaker", **VPC), "security_groups", "route"),
+        ("network", LOST, ran("sagemaker", **ISOLATED), "resume", "isolation"),
+        ("network", DOWNLOAD, ran("docker", **ISOLATED), "isolation", "resume"),
+        ("network", DOWNLOAD, ran("process", **ISOLATED), "address", "isolation"),
+        ("import", "No module named 'timm'", ran("sagemaker"), "timm to `requirements`.", "beside"),
+        ("import", "No module named 'timm'", ran("sagemaker", **ISOLATED), "--build", "beside"),
+        ("import", "pip could not install the requirements.", ran("sagemaker"), "Mend `requirements`", "Add"),
+        ("script", "No such file or directory: '/opt/ml/model/a/b'", ran("docker"), "Mend", "process"),
+        ("permission", "PermissionError: [Errno 13] Permission denied: '/opt/ml'", ran("process"), "${model", "owner"),
+        ("permission", "PermissionError: [Errno 13] Permission denied: 'a'", ran("sagemaker"), "owner", "role"),
+        ("permission", "GatedRepoError: 401 Client Error", ran("sagemaker"), "`secrets`", "role"),
+        ("permission", "NoCredentialsError: Unable to locate credentials", ran("docker"), "s3://", "role"),
+        ("capacity", "", ran("sagemaker", resources={"fallback": [{"spot": False}]}), "try again", "launch wait"),
+        ("timeout", "", ran("sagemaker", resources={"max_run": 20.0 * DAY}), "max_run=28d", "40d"),
+        ("timeout", "", ran("sagemaker", resources={"max_run": 28.0 * DAY}), "resume", "higher"),
+        ("unknown", "InternalServerError: We encountered an internal error.", ran("sagemaker"), "Try again", "log"),
+        ("unknown", "algo-1 was killed by SIGKILL, which is what", ran("docker"), "did not fail", "Nothing recorded"),
+    ],
+)
+def test_the_advice_fits_the_error_and_the_place(kind, message, job, said, unsaid):
+    advice = advice_for(kind, message, job)
+    assert said in advice and unsaid not in advice, advice
+
+
+def test_only_a_volume_that_can_grow_is_to_be_raised():
+    assert advice_for("disk", "", ran("sagemaker"), FULL).endswith("--set resources.volume_gb=60")
+    fixed = advice_for("disk", "", ran("sagemaker", "ml.g5.xlarge"), FULL)
+    assert fixed.startswith("No space is left for /x. The disk of ml.g5.xlarge") and "volume_gb" not in fixed
