@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from launcher.cli.terminal import say, show, show_json, table
+from launcher.errors import LaunchError
 from launcher.jobs.progress import no_progress
 from launcher.jobs.status import TIME_LIMITS, Status
 from launcher.units import dollars, format_duration
@@ -89,8 +90,16 @@ def finish(job: TrainingJob, as_json: bool, *, to_stderr: bool = False) -> NoRet
         say(f"\nSee what to change: launch why {job.name}")
     elif ended.has_ended and not ended.lost_attempts:
         limit = f"It reached {TIME_LIMITS[ended.phase]} ({ended.phase}). " if ended.phase in TIME_LIMITS else ""
-        say(f"\n{limit}Continue it: launch resume {job.name}")
+        say(f"\n{limit}" + f"Continue it: launch resume {job.name}" * _may_be_resumed(job))
     raise typer.Exit(ended.exit_code)
+
+
+def _may_be_resumed(job: TrainingJob) -> bool:
+    try:
+        return job.record is not None
+    except LaunchError:
+        # A teammate may be able to read it.
+        return True
 
 
 def _what_to_fetch(job: TrainingJob) -> str:

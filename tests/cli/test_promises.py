@@ -6,11 +6,13 @@ import tarfile
 import pytest
 import typer
 
+from launcher.aws.account import Account
 from launcher.aws.objects import Objects
 from launcher.cli.plans import show_plan
 from launcher.cli.render import finish
+from launcher.workflows.find import find_run
 from launcher.workflows.prepare import load, preview
-from tests.support.cloud import submitted
+from tests.support.cloud import foreign_job, submitted
 from tests.support.command import write_project
 from tests.support.local_runs import plain_project, run
 
@@ -86,3 +88,10 @@ def test_a_sagemaker_job_is_offered_only_a_model_that_is_there(inert, tmp_path, 
                 archive.addfile(tarfile.TarInfo(name))
         Objects(job.account).write(job.artifact_uri("model"), packed.getvalue())
     assert ("launch fetch" in last_line(job, capsys)) == offered
+
+
+def test_only_a_job_with_a_record_is_offered_a_resume(inert, tmp_path, capsys):
+    ours, theirs = submitted(tmp_path), foreign_job(inert, "theirs-stopped")
+    for name, offered in ((ours.name, True), (theirs.name, False)):
+        inert.job(name).end("Stopped")
+        assert ("launch resume" in last_line(find_run(name, Account()).job, capsys)) == offered
