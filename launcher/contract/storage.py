@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import random
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -86,7 +88,8 @@ def _retry_delay(attempts: int, operation: Any, response: Any, **_: Any) -> Any:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a name to write to, which becomes `path` once the block has ended well and the bytes are on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.{os.urandom(4).hex()}{UNFINISHED}")
+    # The name is cut, or one near the limit of 255 bytes would leave no room for the ending.
+    unfinished = path.with_name(f"{path.name[:50]}.{os.urandom(4).hex()}{UNFINISHED}")
     try:
         yield unfinished
         with unfinished.open("rb+") as file:
@@ -105,9 +108,14 @@ class FolderStore:
         entries = []
         for folder, _, names in os.walk(self.root):
             for path in (Path(folder, name) for name in names):
-                # The sync agent's markers come and go while we look.
-                with suppress(FileNotFoundError):
+                try:
                     facts = path.stat()
+                except OSError as error:
+                    # The sync agent's markers come and go while we look, and a link may lead nowhere.
+                    if error.errno == errno.ENOENT or path.is_symlink():
+                        continue
+                    raise
+                if stat.S_ISREG(facts.st_mode):
                     entries.append(Entry(path.relative_to(self.root).as_posix(), facts.st_size, facts.st_mtime))
         return sorted(entries, key=lambda entry: entry.key)
 
@@ -136,7 +144,7 @@ class FolderStore:
 
 def path_of(uri: str) -> Path:
     """The path that a file:// URI names."""
-    return Path(unquote(uri.removeprefix("file://")))
+    return Path(unquote(uri.removeprefix("file://"), errors="surrogateescape"))
 
 
 def split_s3(uri: str) -> tuple[str, str]:
