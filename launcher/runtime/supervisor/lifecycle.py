@@ -18,6 +18,7 @@ from launcher.runtime.supervisor.evidence import Evidence
 from launcher.runtime.supervisor.failures import FailureFile, SetupError, for_publication, summary
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.invocation import script_inputs
+from launcher.runtime.supervisor.keeping import keep_results
 from launcher.runtime.supervisor.links import HostLinks
 from launcher.runtime.supervisor.outcome import FAILED_EXIT_CODE, AttemptFacts, decide
 from launcher.runtime.supervisor.processes import Guardian
@@ -96,6 +97,10 @@ def _supervise(host: Host, stop: _StopSignals, console: Console) -> int:
     finally:
         guardian.clear_up()
         failure_file.release()
+    incomplete = keep_results(host, console.warn)
+    # A job that was stopped or has failed keeps that ending, and promises no whole model.
+    if incomplete and decide(attempt.facts, signalled=bool(stop.received_at)).exit_code == 0:
+        return _fail_outside_attempt(incomplete, layout, console)
     return _conclude(host, attempt.facts, evidence, stop, console)
 
 
