@@ -91,7 +91,8 @@ class Evidence:
 def _files_in(folder: Path) -> set[tuple[str, int]]:
     """Paths with their modification times, without the markers of SageMaker's uploader."""
     found = set()
-    for parent, _, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
+        names += [name for name in folders if os.path.islink(os.path.join(parent, name))]
         for path in (os.path.join(parent, name) for name in names if not name.endswith(MARKERS)):
             with contextlib.suppress(OSError):
                 found.add((path, os.lstat(path).st_mtime_ns))
