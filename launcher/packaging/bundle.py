@@ -1,30 +1,30 @@
 """The reproducible, content-addressed archive of a job's source and launch's runtime."""
 
-import gzip
-import io
+import logging
 import os
 import subprocess
-import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.contract.folders import Keep, Odd, Oddity, some_of
 from launcher.contract.layout import BUNDLE_FILE
 from launcher.contract.record import Code
-from launcher.contract.storage import replacing
-from launcher.errors import SpecError, UsageError
+from launcher.errors import SpecError
 from launcher.home import home
+from launcher.packaging.archive import is_cached, write_archive
 from launcher.packaging.contents import File, digest, walk
 from launcher.packaging.ignore import IgnoreRules, is_worth_shipping
+from launcher.packaging.own_output import not_own_output
 from launcher.packaging.requirements import gather_requirements
 from launcher.packaging.scripts import ScriptFacts, read_scripts
 from launcher.spec.model import JobSpec
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 500_000_000
 MAX_FILES = 100_000
 # The folders of this package that a container needs.
 CONTAINER_PACKAGES = {name: Path(__file__).parents[1] / name for name in ("contract", "runtime")}
-# Zip files, and so wheels built from the source, cannot hold a date before 1980.
-_FIXED_TIME = 946_684_800
 
 
 @dataclass(frozen=True)
@@ -39,30 +39,11 @@ class Bundle:
         return [file for file in self.files if not file.name.startswith("launcher/")]
 
     def archive(self) -> Path:
-        """Packs it, unless this machine already has."""
+        """Packs it, unless this machine already has it undamaged."""
         path = home() / "bundles" / self.code.sha256 / BUNDLE_FILE
-        if path.exists():
-            # `launch clean` goes by the last use.
-            path.touch()
-            return path
-        with (
-            replacing(path) as unfinished,
-            unfinished.open("wb") as output,
-            gzip.GzipFile(filename="", mode="wb", fileobj=output, compresslevel=3, mtime=0) as compressed,
-            tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT) as archive,
-        ):
-            for file in self.files:
-                _add(archive, file)
+        if not is_cached(path, self.code.sha256):
+            write_archive(path, self.files, self.code.sha256)
         return path
-
-
-def _add(archive: tarfile.TarFile, file: File) -> None:
-    content = Path(file.path).read_bytes() if file.content is None else file.content
-    if file.content is None and File.at(file.path, file.name).stamp != file.stamp:
-        raise UsageError(f"{file.path} changed while it was being packed. Try again, or list it in .launchignore.")
-    member = tarfile.TarInfo(file.name)
-    member.size, member.mtime, member.mode = len(content), _FIXED_TIME, 0o755 if file.executable else 0o644
-    archive.addfile(member, io.BytesIO(content))
 
 
 class _Contents:
@@ -71,8 +52,13 @@ class _Contents:
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
         self.files: dict[str, File] = {}
-        for file in walk(spec.source, keep=IgnoreRules(spec.source).keeps):
-            self._add(file, "source")
+        self.odd: list[Oddity] = []
+        self._is_not_output = not_own_output()
+        self._add_folder(spec.source, "", IgnoreRules(spec.source).keeps, "source")
+
+    def _add_folder(self, path: str, prefix: str, keep: Keep, key: str) -> None:
+        for file in walk(path, prefix, lambda entry: keep(entry) and self._is_not_output(entry), self.odd):
+            self._add(file, key)
 
     def _add(self, file: File, key: str) -> None:
         other = self.files.setdefault(file.name, file)
@@ -89,8 +75,12 @@ class _Contents:
             return ""
         is_inside = Path(path).is_relative_to(self._spec.source)
         name = Path(path).relative_to(self._spec.source).as_posix() if is_inside else os.path.basename(path)
-        for file in walk(path, f"{name}/", is_worth_shipping) if os.path.isdir(path) else [File.at(path, name)]:
-            self._add(file, key)
+        if os.path.isdir(path):
+            self._add_folder(path, f"{name}/", is_worth_shipping, key)
+        elif os.path.isfile(path):
+            self._add(File.at(path, name), key)
+        else:
+            raise SpecError([self._spec.problem(key, f"{path} is {Odd.SPECIAL.value}, which cannot ship.")])
         return name
 
     def add_runtime(self) -> None:
@@ -121,6 +111,11 @@ def pack(spec: JobSpec) -> Bundle:
         # The toolkit installs from this one name and nothing else.
         contents.files["requirements.txt"] = File.generated("requirements.txt", _as_text(everything))
     _check_size(spec, list(contents.files.values()))
+    if contents.odd:
+        log.warning(
+            "the bundle leaves out %s. List in .launchignore what the job does not need.",
+            some_of(list(set(contents.odd))),
+        )
     script = read_scripts(entrypoint, {name: file.path for name, file in contents.files.items()})
     contents.add_runtime()
 

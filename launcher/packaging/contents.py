@@ -7,17 +7,19 @@ import json
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.contract.folders import Keep, Oddity, files_under, printable
 from launcher.contract.storage import replacing
 from launcher.errors import UsageError
 from launcher.home import home
 
 # A file this fresh could change again without its timestamp moving.
 _SETTLED_NANOSECONDS = 2_000_000_000
+_CHUNK_BYTES = 2**18
 
 
 class File(NamedTuple):
@@ -39,57 +41,73 @@ class File(NamedTuple):
     def generated(cls, name: str, text: str) -> File:
         return cls(name, "", len(text.encode()), content=text.encode())
 
-
-Keep = Callable[[os.DirEntry[str]], bool]
-
-
-def walk(folder: str, prefix: str = "", keep: Keep | None = None, above: tuple[str, ...] = ()) -> Iterator[File]:
-    """Regular files, through links. A link that is broken, or that leads back up the tree, is passed over."""
-    real = os.path.realpath(folder)
-    if any(os.path.join(each, "").startswith(os.path.join(real, "")) for each in above):
-        return
-    with os.scandir(folder) as entries:
-        kept = list(filter(keep, entries))
-    for entry in kept:
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from walk(entry.path, f"{prefix}{entry.name}/", keep, (*above, real))
-        elif os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
-            yield File.at(entry.path, prefix + entry.name, entry.stat())
+    def chunks(self) -> Iterator[bytes]:
+        """No more than its listed size, so that a log which is still growing reads the same each time."""
+        if self.content is not None:
+            yield self.content
+            return
+        try:
+            with open(self.path, "rb", buffering=0) as opened:
+                left = self.size
+                while left and (chunk := opened.read(min(left, _CHUNK_BYTES))):
+                    left -= len(chunk)
+                    yield chunk
+        except OSError as error:
+            raise UsageError(f"cannot read {printable(self.path)}: {error.strerror}.") from None
 
 
-def list_files(path: str | Path) -> list[File]:
-    """All the files of a folder, or one file, sorted by name."""
-    path = os.fspath(path)
-    return sorted(walk(path)) if os.path.isdir(path) else [File.at(path, os.path.basename(path))]
+def walk(folder: str, prefix: str = "", keep: Keep | None = None, odd: list[Oddity] | None = None) -> Iterator[File]:
+    """Regular files, through links. What is passed over is added to `odd`."""
+    entries = files_under(folder, [] if odd is None else odd, prefix, keep)
+    return (File.at(entry.path, name, entry.stat()) for name, entry in entries)
+
+
+class Fingerprint:
+    """One hash of files' names, contents and executable bits. Times, owners and places do not count."""
+
+    def __init__(self) -> None:
+        self._total = hashlib.sha256()
+
+    def add(self, name: str, executable: bool, content_hash: str) -> None:
+        self._total.update(os.fsencode(f"{name}\0{executable:d}{content_hash}"))
+
+    @property
+    def sha256(self) -> str:
+        return self._total.hexdigest()
 
 
 def digest(files: Sequence[File]) -> str:
-    """One hash of the names, contents and executable bits. Times, owners and places do not count."""
-    first_path = next((file.path for file in files if file.path), "")
-    cache = home() / "cache" / "hashes-1" / hashlib.sha256(os.fsencode(first_path)).hexdigest()[:24]
+    """The files' fingerprint, for which only those are read that have changed since the last time."""
+    cache = _cache_of(files)
     known: dict[str, str] = {}
-    with suppress(OSError, ValueError):
-        known = json.loads(cache.read_bytes())
+    with suppress(OSError, ValueError, TypeError):
+        known = dict(json.loads(cache.read_bytes()))
     settled: dict[str, str] = {}
     settled_before = time.time_ns() - _SETTLED_NANOSECONDS
-    total = hashlib.sha256()
+    total = Fingerprint()
     for file in files:
         key = f"{file.path} {file.stamp}"
         content = known.get(key) or _content_hash(file)
         if file.path and file.changed < settled_before:
             settled[key] = content
-        total.update(os.fsencode(f"{file.name}\0{file.executable:d}{content}"))
+        total.add(file.name, file.executable, content)
     if settled != known:
         with suppress(OSError), replacing(cache) as unfinished:
             unfinished.write_text(json.dumps(settled))
-    return total.hexdigest()
+    return total.sha256
+
+
+def forget_hashes(files: Sequence[File]) -> None:
+    _cache_of(files).unlink(missing_ok=True)
+
+
+def _cache_of(files: Sequence[File]) -> Path:
+    first_path = next((file.path for file in files if file.path), "")
+    return home() / "cache" / "hashes-1" / hashlib.sha256(os.fsencode(first_path)).hexdigest()[:24]
 
 
 def _content_hash(file: File) -> str:
-    if file.content is not None:
-        return hashlib.sha256(file.content).hexdigest()
-    try:
-        with open(file.path, "rb", buffering=0) as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-    except OSError as error:
-        raise UsageError(f"cannot read {file.path}: {error.strerror}.") from None
+    content = hashlib.sha256()
+    for chunk in file.chunks():
+        content.update(chunk)
+    return content.hexdigest()

@@ -1,20 +1,23 @@
 """Brings a request's input channels to the hosts."""
 
 import logging
+import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from launcher.aws.account import Account
 from launcher.aws.errors import translated
+from launcher.backends.local.engines.base import Engine
+from launcher.contract.folders import Oddity, is_within, some_of
 from launcher.contract.layout import Layout
 from launcher.contract.storage import path_of, split_s3
 from launcher.errors import UsageError
-from launcher.packaging.contents import list_files, walk
+from launcher.packaging.inputs import check_input, input_entries, list_files
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class Channel:
     source: Path  # a folder or a file on this machine
     sharded: bool
     copied: bool
+    links: list[str]  # the paths of those in the folder
 
 
 def fetch_channels(request: Mapping[str, Any], downloads: Path, account: Account) -> list[Channel]:
@@ -48,48 +52,68 @@ def fetch_channels(request: Mapping[str, Any], downloads: Path, account: Account
             if not source.exists():
                 raise UsageError(f"inputs.{name}: {source} does not exist. Give another path with --set.")
         sharded = data.get("S3DataDistributionType") == "ShardedByS3Key"
-        channels.append(Channel(name, source, sharded, copied=_is_small(source)))
+        channels.append(_looked_through(name, source, sharded))
     return channels
 
 
-def deliver(channel: Channel, trees: list[Layout], link: Callable[[Layout, Path, Path], None]) -> None:
-    """Fills the channel's folder on each host. `link(tree, source, place)` shows a file or folder without copying."""
-    if not (channel.copied or channel.sharded) and channel.source.is_dir():
+def _looked_through(name: str, source: Path, sharded: bool) -> Channel:
+    odd: list[Oddity] = []
+    links: list[str] = []
+    if source.is_dir():
+        entries = input_entries(str(source), odd, links)
+        # The rest are only listed, so that a million files cost no million stats.
+        sizes = [entry.stat().st_size for _, entry in islice(entries, COPIED_FILES)]
+        is_small = not sum(1 for _ in entries) and sum(sizes) <= COPIED_BYTES
+    else:
+        is_small = source.stat().st_size <= COPIED_BYTES
+    check_input(name, str(source), odd)
+    return Channel(name, source, sharded, is_small, links)
+
+
+def deliver(channel: Channel, trees: list[Layout], engine: Engine) -> None:
+    """Fills the channel's folder on each host."""
+    if channel.copied or channel.sharded or not channel.source.is_dir():
+        parts = [(file.name, file.path) for file in list_files(str(channel.source), [])]
+    elif engine.sees_all_files or not any(_leads_out(link, channel.source) for link in channel.links):
         for tree in trees:
-            link(tree, channel.source, tree.channel(channel.name))
+            engine.link(tree, channel.source, tree.channel(channel.name))
         return
-    files = list_files(channel.source)
+    else:
+        parts = list(dict(_parts_without_links(channel)).items())
     for index, tree in enumerate(trees):
         folder = tree.channel(channel.name)
         folder.mkdir()
-        for file in files[index :: len(trees)] if channel.sharded else files:
-            place = folder / file.name
+        for name, path in parts[index :: len(trees)] if channel.sharded else parts:
+            place = folder / name
             place.parent.mkdir(parents=True, exist_ok=True)
             if channel.copied:
-                shutil.copyfile(file.path, place)
+                shutil.copyfile(path, place)
             else:
-                link(tree, Path(file.path), place)
+                engine.link(tree, Path(path), place)
 
 
-def _is_small(source: Path) -> bool:
-    """Stops counting at the limit, so that a million files cost no more than a few."""
-    if not source.is_dir():
-        return source.stat().st_size <= COPIED_BYTES
-    files = list(islice(walk(str(source)), COPIED_FILES + 1))
-    return len(files) <= COPIED_FILES and sum(file.size for file in files) <= COPIED_BYTES
+def _leads_out(link: str, folder: Path) -> bool:
+    target = os.readlink(link)
+    inside = os.path.normpath(os.path.join(os.path.relpath(os.path.dirname(link), folder), target))
+    return os.path.isabs(target) or is_within(inside, os.pardir)
+
+
+def _parts_without_links(channel: Channel) -> Iterator[tuple[str, str]]:
+    """For each file, the name and path of the largest folder around it that holds no link, or else its own."""
+    holding = {str(above) for link in channel.links for above in Path(link).relative_to(channel.source).parents}
+    for name, _ in input_entries(str(channel.source), []):
+        part = next(each for each in accumulate(name.split("/"), "{}/{}".format) if each not in holding)
+        yield part, f"{channel.source}/{part}"
 
 
 def _download(client: Any, channel: str, uri: str, folder: Path) -> None:
     bucket, prefix = split_s3(uri)
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    items = [item for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/")]
-    keys = [item["Key"] for item in items]
-    if not keys:
+    sizes = {item["Key"]: item["Size"] for page in pages for item in page.get("Contents", [])}
+    names = _file_names(channel, prefix, sizes)
+    if not names:
         raise UsageError(f"inputs.{channel}: nothing is stored under {uri}. Check the bucket and the prefix.")
-    names = {key: _file_name(key, prefix) for key in keys}
-    if outside := [key for key, name in names.items() if ".." in name.parts]:
-        raise UsageError(f"inputs.{channel}: the key {outside[0]} would leave the channel's folder. Rename it.")
-    megabytes = sum(item["Size"] for item in items) / 1e6
+    megabytes = sum(sizes[key] for key in names) / 1e6
     logger.info("inputs.%s: downloading %s MB from %s.", channel, f"{megabytes:,.1f}", uri)
 
     def download(key: str) -> None:
@@ -100,9 +124,28 @@ def _download(client: Any, channel: str, uri: str, folder: Path) -> None:
 
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
-        list(pool.map(download, keys))
+        list(pool.map(download, names))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _file_names(channel: str, prefix: str, sizes: Mapping[str, int]) -> dict[str, PurePosixPath]:
+    """Where each key goes. Consoles and sync tools leave empty objects for folders, with or without a slash."""
+    if hidden := [key for key, size in sizes.items() if key.endswith("/") and size]:
+        logger.warning("inputs.%s: no file's name ends in a slash, so the job lacks %s.", channel, some_of(hidden))
+    parents = {above for key in sizes for above in accumulate(key.split("/")[:-1], "{}/{}".format)}
+    files = [key for key, size in sizes.items() if not key.endswith("/") and (size or key not in parents)]
+    names = {key: _file_name(key, prefix) for key in files}
+    folders = {above for name in names.values() for above in name.parents}
+    taken: dict[PurePosixPath, str] = {}
+    for key, name in names.items():
+        if ".." in name.parts:
+            raise UsageError(f"inputs.{channel}: the key {key} would leave the channel's folder. Rename it.")
+        if name in folders or not name.parts:
+            raise UsageError(f"inputs.{channel}: the key {key} would be both a file and a folder. Rename it.")
+        if taken.setdefault(name, key) != key:
+            raise UsageError(f"inputs.{channel}: the keys {taken[name]} and {key} would be the same file. Rename one.")
+    return names
 
 
 def _file_name(key: str, prefix: str) -> PurePosixPath:

@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -66,6 +66,7 @@ class LocalCluster:
         self._plan, self._machine, self._engine = plan, machine, machine.engine(plan)
         self._on_line, self._disturbance = on_line, disturbance
         self._folder = JobFolder(plan.name)
+        self._mirror: Mirror | None = None
         self._store = path_of(plan.record.settings.checkpoints.uri or "")
         self._state = JobState(
             engine=self._engine.name,
@@ -84,17 +85,22 @@ class LocalCluster:
             raise UsageError(f"a local job named {self._plan.name} exists already.")
         folder.record.parent.mkdir(parents=True, exist_ok=True)
         folder.record.write_text(self._plan.record.to_json())
-        with self._owning_checkpoints(), folder.running() as lock, folder.log.open("wb") as log:
-            self._enter("Starting")
+        with self._owning_checkpoints(), folder.running() as lock, folder.log.open("wb", buffering=0) as log:
+            folder.reserve_space()
+            self._state.phases.append(Phase("Starting", time.time()))
+            folder.write_state(self._state)
+            # What a Ctrl-C leaves it at, before there are hosts to stop.
             outcome = Outcome("Stopped")
             try:
                 outcome = self._run_attempts(LogWriter(log), lock)
-            except (LaunchError, OSError) as error:
-                outcome = Outcome("Failed", str(error))
+            except Exception as error:
+                outcome = Outcome("Failed", _cause(error))
                 raise
             finally:
-                self._finish(outcome)
-                _running.discard(self)
+                try:
+                    self._finish(outcome)
+                finally:
+                    _running.discard(self)
 
     @contextmanager
     def _owning_checkpoints(self) -> Iterator[None]:
@@ -136,7 +142,7 @@ class LocalCluster:
         hosts = self._make_hosts(count, variables)
         trees = [host.tree for host in hosts]
         for channel in channels:
-            deliver(channel, trees, self._engine.link)
+            deliver(channel, trees, self._engine)
         mirroring = self._restore(trees)
         if self._disturbance:
             self._disturbance.hosts_ready(trees)
@@ -202,7 +208,8 @@ class LocalCluster:
         if "CheckpointConfig" not in self._plan.request:
             return nullcontext()
         folders: list[Path] = [tree.checkpoints for tree in trees]
-        return Mirror(self._store, folders, self._engine.reclaim).running()
+        self._mirror = Mirror(self._store, folders, self._engine.reclaim)
+        return self._mirror.running()
 
     def _stop_order(self) -> Shutdown | None:
         return self.stop or (Shutdown("Stopped") if self._folder.stop_request.exists() else None)
@@ -218,15 +225,36 @@ class LocalCluster:
         self._enter("Uploading")
         try:
             pack_artifacts(self._folder)
-        except OSError as error:
-            outcome = Outcome("Failed", f"cannot pack the artifacts: {error}. They are still in {self._folder.hosts}.")
+        except Exception as error:
+            unpacked = (
+                f"cannot pack the artifacts: {_cause(error)}. They are still in {self._folder.hosts}, and "
+                f"`launch fetch {self._plan.name}` takes them from there."
+            )
+            outcome = Outcome("Failed", "\n".join(filter(None, (outcome.reason, unpacked))))
         else:
-            wipe(self._folder.scratch)
+            self._clear_scratch()
         self._state.status = "Stopped" if outcome.ending == "MaxRuntimeExceeded" else outcome.ending
         self._state.failure_reason = outcome.reason
         self._state.ended = time.time()
-        self._enter(outcome.ending)
+        self._state.phases.append(Phase(outcome.ending, self._state.ended))
+        self._folder.write_last_state(self._state)
+
+    def _clear_scratch(self) -> None:
+        if self._mirror and self._mirror.is_behind:
+            return
+        try:
+            wipe(self._folder.scratch)
+        except OSError as error:
+            logger.warning("cannot remove %s: %s.", self._folder.scratch, error)
 
     def _enter(self, phase: str) -> None:
         self._state.phases.append(Phase(phase, time.time()))
-        self._folder.write_state(self._state)
+        # A full disk must not keep the job from its end, for which there is room and which tells every phase.
+        with suppress(OSError):
+            self._folder.write_state(self._state)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, LaunchError | OSError):
+        return str(error)
+    return f"launch itself failed: {type(error).__name__}: {error}"

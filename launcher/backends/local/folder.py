@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
@@ -14,6 +15,8 @@ from launcher.home import home
 from launcher.jobs.status import Phase
 
 FORMAT = 1
+
+_RESERVE_BYTES = 2**16
 
 
 def jobs_folder() -> Path:
@@ -47,6 +50,7 @@ class JobFolder:
         self.log = self.root / "log.tsv"
         self.stop_request = self.root / "stop"
         self._lock = self.root / "lock"
+        self._reserve = self.root / "reserve"
         # These go when the job ends.
         self.scratch = self.root / "scratch"
         self.hosts = self.scratch / "hosts"
@@ -58,6 +62,15 @@ class JobFolder:
     def write_state(self, state: JobState) -> None:
         with replacing(self.state) as unfinished:
             unfinished.write_text(json.dumps({"format": FORMAT, **asdict(state)}, indent=1))
+
+    def reserve_space(self) -> None:
+        """For `write_last_state`, so that a job which fills the disk can say so."""
+        # Zeros would take no room on a disk that compresses.
+        self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def write_last_state(self, state: JobState) -> None:
+        self._reserve.unlink(missing_ok=True)
+        self.write_state(state)
 
     def read_state(self) -> JobState:
         try:
@@ -79,9 +92,12 @@ class JobFolder:
             yield lock.fileno()
 
     def is_running(self) -> bool:
-        with self._lock.open("a") as lock:
-            try:
+        try:
+            # Only read, so that a job on a read-only disk, or another user's, can be looked at.
+            with self._lock.open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
         return False

@@ -9,7 +9,7 @@ from typing import IO
 
 from launcher.backends.local.folder import JobFolder, JobState, jobs_folder
 from launcher.backends.local.log import read_log, read_log_backwards
-from launcher.backends.local.trees import pack_artifacts
+from launcher.backends.local.trees import open_unpacked
 from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.record import JobRecord, RecordError
 from launcher.contract.storage import FolderStore, path_of
@@ -40,7 +40,8 @@ class LocalJob(TrainingJob):
         running = self._folder.is_running()
         state = self._folder.read_state()
         if state.ended is None and not running:
-            state.ended = max(self._folder.log.stat().st_mtime, state.phases[-1].started)
+            log = self._folder.log
+            state.ended = max(log.stat().st_mtime if log.exists() else 0, state.phases[-1].started)
             state.status, state.failure_reason = "Failed", _ORPHANED
             state.phases.append(Phase("Failed", state.ended, _ORPHANED))
         elif state.ended is None and self._folder.stop_request.exists():
@@ -99,7 +100,7 @@ class LocalJob(TrainingJob):
 
     def open_artifact(self, kind: Artifact) -> IO[bytes] | None:
         archive = self._folder.artifact(kind)
-        if not archive.exists() and self._folder.hosts.exists() and not self._folder.is_running():
-            # launch was killed before it could pack them.
-            pack_artifacts(self._folder)
-        return archive.open("rb") if archive.exists() else None
+        if archive.exists():
+            return archive.open("rb")
+        # launch may have been killed before it could pack them, or had no room to.
+        return None if self._folder.is_running() else open_unpacked(self._folder, kind)

@@ -18,6 +18,7 @@ from launcher.contract.storage import path_of, replacing
 from launcher.errors import LaunchError
 from launcher.home import home
 from launcher.jobs.backend import OnLine
+from launcher.packaging.archive import is_cached
 from launcher.plan.build import make_plan
 from launcher.plan.locations import Locations
 from launcher.plan.model import Context, Plan
@@ -87,12 +88,14 @@ def earlier_image(record: JobRecord, spec: JobSpec) -> str | None:
 
 def provide_bundle(record: JobRecord, account: Account) -> None:
     path = path_of(Locations.in_folder(home()).bundle(record.code.sha256))
-    if path.exists():
-        path.touch()
+    if is_cached(path, record.code.sha256):
         return
     if not record.bundle_uri.startswith("s3://"):
+        fate = "damaged" if path.exists() else "gone"
         raise LaunchError(
-            f"the code of {record.name} was in {path}, which is gone. `launch local` runs the spec afresh."
+            f"the code of {record.name} was in {path}, which is {fate}. `launch local` runs the spec afresh."
         )
     with translated("s3:GetObject"), replacing(path) as unfinished, unfinished.open("wb") as file:
         shutil.copyfileobj(Objects(account).open(record.bundle_uri), file)
+    if not is_cached(path, record.code.sha256):
+        raise LaunchError(f"the code of {record.name} is damaged in {record.bundle_uri}. A submit of it mends that.")

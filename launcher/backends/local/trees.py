@@ -6,11 +6,13 @@ import logging
 import os
 import shutil
 import tarfile
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from launcher.backends.local.folder import JobFolder
+from launcher.contract.folders import printable, some_of
 from launcher.contract.layout import Layout
 from launcher.contract.storage import replacing
 
@@ -55,37 +57,69 @@ def _channel_config(channel: dict[str, Any], request: dict[str, Any]) -> dict[st
 
 def pack_artifacts(folder: JobFolder) -> None:
     """Merges the hosts' model folders into one archive, and their output into another. Empty ones make none."""
-    trees = [Layout(root) for root in sorted(folder.hosts.glob("*"))]
-    _pack([tree.model for tree in trees], folder.artifact("model"))
-    _pack([tree.output_data for tree in trees], folder.artifact("output"))
+    for kind in ("model", "output"):
+        if members := _members(folder, kind):
+            with replacing(folder.artifact(kind)) as unfinished, unfinished.open("wb") as file:
+                _pack(members, file)
 
 
-def _pack(folders: list[Path], archive: Path) -> None:
+def open_unpacked(folder: JobFolder, kind: str) -> IO[bytes] | None:
+    """The archive that `pack_artifacts` would make, as a temporary file: the job's disk may be full or read-only."""
+    if not (members := _members(folder, kind)):
+        return None
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    _pack(members, file)
+    file.seek(0)
+    return file
+
+
+def _members(folder: JobFolder, kind: str) -> dict[Path, Path]:
     members: dict[Path, Path] = {}
-    clashes = []
-    for folder in folders:
-        for path in _walk(folder):
-            name = path.relative_to(folder)
+    clashes: set[Path] = set()
+    for tree in map(Layout, sorted(folder.hosts.glob("*"))):
+        root = tree.model if kind == "model" else tree.output_data
+        for path in _walk(root) if root.exists() else ():
+            name = path.relative_to(root)
+            if any(above in clashes and not _is_folder(members[above]) for above in name.parents):
+                continue
             first = members.setdefault(name, path)
-            if first != path and path.is_file() and not filecmp.cmp(first, path, shallow=False):
-                clashes.append(name)
+            if first != path and not _are_alike(first, path):
+                clashes.add(name)
     if clashes:
         logger.warning(
             "several hosts wrote %s, with different contents, and %s keeps the first host's. On SageMaker any host's "
             "may win: write it on one host, or put the host's name in it.",
-            clashes[0],
-            archive.name,
+            some_of([printable(str(name)) for name in clashes]),
+            folder.artifact(kind).name,
         )
-    if members:
-        # Weights hardly compress, so a higher level would only cost time.
-        with replacing(archive) as unfinished, tarfile.open(unfinished, "w:gz", compresslevel=1) as packed:
-            for name, path in members.items():
-                packed.add(path, name, recursive=False)
+    return members
+
+
+def _are_alike(one: Path, other: Path) -> bool:
+    if one.is_symlink() and other.is_symlink():
+        return one.readlink() == other.readlink()
+    if os.path.isfile(one) and os.path.isfile(other):
+        return filecmp.cmp(one, other, shallow=False)
+    return _is_folder(one) and _is_folder(other)
+
+
+def _is_folder(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir()
+
+
+def _pack(members: dict[Path, Path], file: IO[bytes]) -> None:
+    # Weights hardly compress, so a higher level would only cost time.
+    with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as packed:
+        for name, path in members.items():
+            packed.add(path, name, recursive=False)
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        yield from (Path(parent, name) for name in sorted(folders + files))
+    """Follows no link. Unlike os.walk, it does not take a folder that cannot be read for an empty one."""
+    for path in sorted(folder.iterdir()):
+        yield path
+        if _is_folder(path):
+            yield from _walk(path)
 
 
 def wipe(folder: Path) -> None:
@@ -94,6 +128,6 @@ def wipe(folder: Path) -> None:
         return
     for path in _walk(folder):
         # A script may leave read-only folders behind, as unpacked archives and module caches do.
-        if not path.is_symlink() and path.is_dir() and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        if _is_folder(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
             path.chmod(0o700)
     shutil.rmtree(folder)

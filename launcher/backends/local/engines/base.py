@@ -36,6 +36,7 @@ class Engine(Protocol):
 
     name: str
     interface: str
+    sees_all_files: bool  # whether a host can follow a link to anywhere on this machine
 
     def address(self, index: int) -> str:
         """The name under which the other hosts know this one."""

@@ -35,6 +35,7 @@ def can_use_gpus(info: dict[str, Any]) -> bool:
 class DockerEngine:
     name = "docker"
     interface = "eth0"
+    sees_all_files = False
 
     def __init__(self, plan: Plan, variables: dict[str, str], info: dict[str, Any]) -> None:
         """`variables` may be secret, so they appear on no command line."""

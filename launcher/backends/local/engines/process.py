@@ -63,6 +63,7 @@ def _warn_of_container_path(path: KeyPath, text: str) -> None:
 
 class ProcessEngine:
     name = "process"
+    sees_all_files = True
 
     def __init__(self, plan: Plan, variables: dict[str, str]) -> None:
         """`variables` are added to the shell's own."""

@@ -1,0 +1,51 @@
+"""The files of an input on this machine, alike for a local run and for an upload."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from launcher.contract.folders import Keep, Odd, Oddity, files_under, printable, some_of
+from launcher.errors import UsageError
+from launcher.packaging.contents import File
+from launcher.packaging.own_output import not_own_output
+
+log = logging.getLogger(__name__)
+
+
+def input_entries(
+    path: str, odd: list[Oddity], links: list[str] | None = None
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """The files of a folder, with no stat of each. The paths of the links on the way are added to `links`."""
+    return files_under(path, odd, keep=_data_only([] if links is None else links))
+
+
+def list_files(path: str, odd: list[Oddity]) -> list[File]:
+    """All the files of a folder, or one file, sorted by name."""
+    if not os.path.isdir(path):
+        return [File.at(path, os.path.basename(path))]
+    return sorted(File.at(entry.path, name, entry.stat()) for name, entry in input_entries(path, odd))
+
+
+def check_input(channel: str, path: str, odd: list[Oddity]) -> None:
+    """Refuses an input from which data is missing, and names what else a job will not get."""
+    if not (os.path.isdir(path) or os.path.isfile(path)):
+        raise UsageError(f"inputs.{channel}: {printable(path)} is {Odd.SPECIAL.value}. Save its data in a file.")
+    if dangling := [printable(each.name) for each in odd if each.kind is Odd.DANGLING]:
+        raise UsageError(
+            f"inputs.{channel}: {printable(path)} has links that lead nowhere, so the job would lack their data: "
+            f"{some_of(dangling)}. Restore what they point to, or remove them."
+        )
+    if odd:
+        log.warning("inputs.%s: a copy of %s leaves out %s.", channel, printable(path), some_of(odd))
+
+
+def _data_only(links: list[str]) -> Keep:
+    is_data = not_own_output()
+
+    def keeps(entry: os.DirEntry[str]) -> bool:
+        if entry.is_symlink():
+            links.append(entry.path)
+        # A disk that holds only the data set has this folder, which is root's.
+        return is_data(entry) and (entry.name != "lost+found" or os.access(entry, os.R_OK))
+
+    return keeps
