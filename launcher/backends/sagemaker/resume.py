@@ -6,6 +6,7 @@ from contextlib import suppress
 from launcher.aws.objects import Objects
 from launcher.backends.sagemaker.draft import Draft, announce
 from launcher.backends.sagemaker.job import SageMakerJob
+from launcher.backends.sagemaker.uploads import is_stored_whole
 from launcher.contract.record import JobRecord
 from launcher.errors import LaunchError, ServiceError
 from launcher.jobs.backend import OnUpload
@@ -23,8 +24,10 @@ def resume(job: SageMakerJob, record: JobRecord, spec: JobSpec, on_upload: OnUpl
     """Needs nothing from this machine."""
     draft = continuing(job, record, spec, job_name(spec.name))
     plan = draft.plan()
-    if not draft.objects.head(record.bundle_uri):
+    if not (head := draft.objects.head(record.bundle_uri)):
         raise LaunchError(f"the code of {job.name} is gone from {record.bundle_uri}, or you may not read it.")
+    if not record.baked and is_stored_whole(draft.objects, record.bundle_uri, head, record.code.sha256) is False:
+        raise LaunchError(f"the code of {job.name} is damaged in {record.bundle_uri}. A submit of it mends that.")
     claim = draft.check(plan)
     announce(plan)
     _say_where_it_starts(job, record)
