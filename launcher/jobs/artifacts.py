@@ -1,5 +1,6 @@
 """Puts what a job wrote on this machine."""
 
+import gzip
 import logging
 import tarfile
 import zlib
@@ -22,16 +23,23 @@ def unpack(archive: IO[bytes], folder: Path) -> None:
     """Never writes outside `folder`, whatever names and links the archive holds."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(fileobj=archive, mode="r|*") as members:
+        # tarfile's own gzip takes a stream that ends between two members for a whole one, and checks no checksum.
+        with gzip.GzipFile(fileobj=archive, mode="rb") as plain, tarfile.open(fileobj=plain, mode="r|") as members:
             members.extractall(folder, filter=_inside)
-    except (tarfile.TarError, zlib.error, EOFError) as error:
+            plain.read()
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise LaunchError(f"the archive for {folder} is damaged: {error}.") from None
 
 
 def _inside(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
     # A link to /opt/ml/checkpoints is an easy slip, and must not cost the model that comes after it.
     try:
-        return tarfile.data_filter(member, folder)
+        safe = tarfile.data_filter(member, folder)
     except tarfile.FilterError as error:
         log.warning("not unpacked: %s.", error)
         return None
+    # What an earlier fetch left. A file written over a link would land in the link's target.
+    place = Path(folder, safe.name)
+    if place != Path(folder) and (place.is_symlink() or place.is_file()):
+        place.unlink()
+    return safe

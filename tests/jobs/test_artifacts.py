@@ -35,3 +35,17 @@ def test_an_absolute_name_lands_inside(tmp_path):
 def test_a_damaged_archive_is_named(tmp_path):
     with pytest.raises(LaunchError, match="damaged"):
         unpack(io.BytesIO(b"not an archive"), tmp_path)
+
+
+def test_an_archive_that_is_cut_short_is_never_taken_for_a_whole_one(tmp_path):
+    whole = archive(*((f"part-{number}", None) for number in range(30))).getvalue()
+    for size in range(0, len(whole), 7):
+        with pytest.raises(LaunchError, match="damaged"):
+            unpack(io.BytesIO(whole[:size]), tmp_path)
+
+
+def test_a_file_replaces_an_earlier_fetchs_link_and_not_its_target(tmp_path):
+    (tmp_path / "best.pt").write_text("best")
+    unpack(archive(("last.pt", "best.pt")), tmp_path)
+    unpack(archive(("last.pt", None)), tmp_path)
+    assert ((tmp_path / "best.pt").read_text(), (tmp_path / "last.pt").read_text()) == ("best", "")
