@@ -41,6 +41,8 @@ def advice_for(kind: str, message: str, status: Status, spec: dict[str, Any]) ->
         return "aws.network_isolation blocks every outside call. Pass what the script downloads as an input."
     if kind == "capacity" and spec.get("resources", {}).get("fallback"):
         return f"This is not your code. `launch wait {status.name}` follows the run through resources.fallback."
+    if kind == "disk" and status.backend == "local":
+        return "Free some space on this machine, as `launch clean` does, or set LAUNCH_HOME to a larger disk."
     if kind == "permission" and status.backend == "local":
         return "Check the owner of that file, or the credentials that the script uses."
 
