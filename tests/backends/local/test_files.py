@@ -90,7 +90,7 @@ def test_the_mirror_deletes_nothing_while_it_cannot_store_what_is_newer(tmp_path
     write(store, {"old": "1"})
     mirror = Mirror(store, [host], reclaim=pytest.fail)
     write(store, {"new/in-the-way": ""})
-    with pytest.raises(IsADirectoryError), mirror.running():
+    with pytest.raises(LaunchError, match="Is a directory"), mirror.running():
         write(host, {"new": "2"})
         (host / "old").unlink()
     assert contents(store)["old"] == "1"
