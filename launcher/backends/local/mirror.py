@@ -64,10 +64,11 @@ class Mirror:
         self._hosts_have_ended = True
         try:
             self.sync()
+            others = {printable(name) for host in self._mirrored for name in _not_files(host.root)}
         except OSError as error:
             raise LaunchError(self._unstored(error)) from error
         self.is_behind = False
-        if others := {printable(name) for host in self._mirrored for name in _not_files(host.root)}:
+        if others:
             logger.warning("only files are stored as checkpoints, so a resumed job lacks %s.", some_of(list(others)))
 
     def _unstored(self, error: OSError) -> str:
@@ -118,7 +119,12 @@ class Mirror:
 
 
 def _not_files(folder: Path) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
+    def unreadable(error: OSError) -> None:
+        # A listing takes such a folder for an empty one, so what it holds has not been stored.
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
         for path in (os.path.join(parent, name) for name in folders + files):
             if not os.path.isfile(path) and (os.path.islink(path) or not os.path.isdir(path)):
                 yield os.path.relpath(path, folder)

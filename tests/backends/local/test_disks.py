@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import sys
 import textwrap
 
 import pytest
@@ -97,6 +99,25 @@ def test_checkpoints_that_cannot_be_stored_are_kept_and_their_place_is_named(tmp
     assert job.status().status == "Failed"
     assert f"They are still in {place}." in job.status().failure_reason
     assert (place / "last").read_text() == "the only copy"
+
+
+def test_folders_that_cannot_be_read_are_not_taken_for_empty_ones(tmp_path):
+    script = """
+        import pathlib, sys
+        for folder in map(pathlib.Path, sys.argv[1:]):
+            (folder / "locked").mkdir()
+            (folder / "locked/weights").touch()
+            (folder / "locked").chmod(0)
+    """
+    plain_project(tmp_path / "job", script, 'args: ["${checkpoint_dir}", "${model_dir}"]')
+    # In a user namespace with no mapping, root has no more rights than any owner.
+    commands = """
+        launch() { unshare --user "$PYTHON" -m launcher "$@"; }
+        launch local job/job.yaml --engine process || launch status last --json >status || true
+    """
+    in_own_mounts(f"PYTHON={shlex.quote(sys.executable)}\n{commands}", tmp_path)
+    reason = json.loads((tmp_path / "status").read_text())["failure_reason"]
+    assert "checkpoints/locked'. They are still in" in reason and "model/locked'. They are still in" in reason
 
 
 def test_an_exception_in_the_cluster_is_a_failure_with_its_cause(tmp_path):
