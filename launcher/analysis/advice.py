@@ -191,7 +191,10 @@ _RULES = {
             "for lack of memory. Continue it: launch resume {job}",
             pattern=rf"{STARTER_ENDED}.*(killed by|SignalException|ChildFailedError)|^\S+ was killed by SIGKILL",
         ),
-        _Rule("This is not your code. Try again: launch resume {job}", pattern="^InternalServerError"),
+        _Rule(
+            "This is not your code. Try again: launch resume {job}",
+            pattern="^InternalServerError|^launch itself failed",
+        ),
         _Rule("Nothing recorded shows the cause. Read the end of the log: launch logs {job} --tail 200"),
     ],
 }
