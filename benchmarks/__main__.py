@@ -9,6 +9,7 @@ BENCHMARKS = {
     "submit": commands.submit,
     "local": commands.local,
     "step": training.step,
+    "guards": training.guards,
     "pause": training.pause,
     "interruptions": training.interruptions,
     "logs": commands.logs,

@@ -27,6 +27,20 @@ for step in job.loop(samples, epochs=1, pause_after=steps, state={"model": torch
     seconds = time.perf_counter() - start
 print("RESULT", json.dumps([seconds, samples.loaded]))
 """
+_MANY_TENSORS = """
+import json, sys, time, torch
+from launcher import runtime
+job = runtime.init()
+model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(int(sys.argv[1]) // 2)))
+optimizer = torch.optim.AdamW(model.parameters())
+start = time.process_time()
+for step in job.loop(range(64), epochs=1, pause_after=1, state={"model": model, "optimizer": optimizer}):
+    seconds = time.process_time() - start
+    for each in model.parameters():
+        each.grad = torch.ones_like(each)
+    step.update(optimizer)
+print("RESULT", json.dumps(seconds))
+"""
 _TWICE = "import subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); subprocess.run(sys.argv[1:])"
 _POINTS = """
 import sys
@@ -70,6 +84,11 @@ def _resume(samples: int) -> tuple[float, object]:
     return seconds, f"{seconds:.3f} s, {loaded:,} samples loaded"
 
 
+def _restore(tensors: int) -> tuple[float, object]:
+    seconds = with_checkpoints("-c", _TWICE, *python(_MANY_TENSORS, tensors))
+    return seconds, f"{seconds:.2f} s of CPU"
+
+
 def _checkpoint(mebibytes: int) -> tuple[float, object]:
     result = pause_for(mebibytes)
     return result["seconds"]["ours"], f"{result['seconds']['ours']:.3f} s, {result['copies']:.2f} copies"
@@ -84,6 +103,7 @@ _GROWING: dict[str, tuple[Callable[[int], tuple[float, object]], int]] = {
     "`logs`, lines": (_log, 100_000),
     "`list`, local jobs": (_list, 200),
     "The first step after a resume in mid-epoch, samples": (_resume, 100_000),
+    "A resume with AdamW, parameter tensors": (_restore, 2_000),
     "A checkpoint's pause, MiB": (_checkpoint, 100),
     "Storing and plotting a metric, points": (lambda points: _whole(cost_of(*python(_POINTS, points))), 1_000_000),
 }

@@ -49,9 +49,23 @@ def pause_for(mebibytes: int, *flags: str) -> Any:
     return with_checkpoints(REPOSITORY / "benchmarks/pause_rank.py", mebibytes, *flags)
 
 
-def step() -> None:
+def _on_two_ranks(script: str) -> Any:
     ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    row("A step under `job.loop`, 2 ranks", with_checkpoints(*ranks, REPOSITORY / "benchmarks/step_ranks.py"), 1.05)
+    return with_checkpoints(*ranks, REPOSITORY / "benchmarks" / script)
+
+
+def step() -> None:
+    row("A step under `job.loop`, 2 ranks", _on_two_ranks("step_ranks.py"), 1.05)
+
+
+def guards() -> None:
+    result = _on_two_ranks("guards_ranks.py")
+    whole, spent = result["seconds"], result["once"] + result["steps"] + result["checks"]
+    note = (
+        f"{spent / whole:.2%} of {result['count']} steps: {result['once']:.2f} s at the start, "
+        f"{result['steps']:.2f} s in the steps, {result['checks']:.2f} s in checks"
+    )
+    row("The guards, over the first five minutes", {"floor": whole - spent, "ours": whole}, 1.01, note)
 
 
 def pause() -> None:
