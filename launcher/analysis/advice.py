@@ -64,6 +64,11 @@ _RULES = {
             "Mend `hyperparameters` (this job's: {hyperparameters}) or `args`: the script refused its command line.",
             pattern=r": error: (the following arguments|unrecognized arguments|ambiguous option|argument \S+:)",
         ),
+        _Rule(
+            "Mend the script. If it is right, a device is at fault, and `launch resume {job}` goes on from the last "
+            "checkpoint, in which the ranks agreed.",
+            pattern="differs between the ranks.*a device has computed wrongly",
+        ),
         _Rule("Mend the script. To reproduce it here with the code that ran: launch local --from-job {job}{engine}"),
     ],
     "import": [

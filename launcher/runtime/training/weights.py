@@ -67,11 +67,12 @@ def _fetch(source: str, scratch: Path) -> Path:
         return path
     try:
         with tarfile.open(path) as archive:
-            name = _choose((member.name for member in archive if member.isfile()), source)
+            name = _choose((member.name for member in archive if not member.isdir()), source)
+            # tarfile follows a link to another member, and raises KeyError for one that leads out.
             path = scratch / f"unpacked-{PurePosixPath(name).name}"
             with archive.extractfile(name) as packed, path.open("wb") as file:  # type: ignore[union-attr]
                 shutil.copyfileobj(packed, file)
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, EOFError, KeyError) as error:
         raise ValueError(f"{source} is not a whole tar archive: {error}") from error
     return path
 

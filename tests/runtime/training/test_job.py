@@ -265,11 +265,16 @@ def saved(tmp_path):
     (tmp_path / "output").mkdir()
     with tarfile.open(tmp_path / "output" / "model.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "folder", ".")
+    (tmp_path / "model.pt").symlink_to("epoch-3")
+    with tarfile.open(tmp_path / "linked.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "folder/model.pt", "epoch-3")
+        archive.add(tmp_path / "model.pt", "model.pt")
     return weights
 
 
 @pytest.mark.parametrize(
-    "source", ["folder/model.pt", "folder", "apex.pth.tar", "w.safetensors", "output/model.tar.gz", "output"]
+    "source",
+    ["folder/model.pt", "folder", "apex.pth.tar", "w.safetensors", "output/model.tar.gz", "output", "linked.tgz"],
 )
 def test_initial_weights_load_from(tmp_path, saved, source):
     model = torch.nn.Linear(2, 3)
