@@ -25,6 +25,7 @@ VERSION = 1
 STOPPED_EXIT_CODE = 143
 _MARKER = ".sagemaker-"
 _UPLOADING = ".sagemaker-uploading"
+_UPLOADED = ".sagemaker-uploaded"
 
 
 class CannotResume(RuntimeError):
@@ -52,6 +53,9 @@ class SpotCheckpoints(TrainerCallback):
         # The Trainer would prune on the first host only, count half-written folders, and go by download times.
         self._keep, args.save_total_limit = args.save_total_limit, None
         self._whole_steps: list[int] = []
+        self._stored_step = -1  # the newest that is known to be in S3
+        # Outside a job, and until an agent shows itself, the disk is the store.
+        self._mirrored = "TRAINING_JOB_NAME" in os.environ
         self._inherited = {(path, path.stat().st_mtime_ns) for path in _files(self._root)}
         self._signalled = self._stopping = False
 
@@ -65,7 +69,8 @@ class SpotCheckpoints(TrainerCallback):
             faults = gather_object(_faults(folder) if self._speaks_for_host else [])
             if not faults:
                 self._say(f"Resuming from {folder.name}")
-                self._whole_steps.append(step)
+                self._whole_steps += [*sorted(each for each in steps if each < step), step]
+                self._stored_step = step
                 return str(folder)
             self._say(f"Passing over {folder.name}: {faults[0]}")
         # Pruning leaves two or more, so a lone folder is a first save that was cut short.
@@ -111,11 +116,10 @@ class SpotCheckpoints(TrainerCallback):
     def _seal(self, step: int) -> None:
         folder = self._folder(step)
         self._args.distributed_state.wait_for_everyone()
-        # A folder that an earlier attempt left half-written still holds stale copies of the other hosts' files.
         written = [
             (path.relative_to(folder).as_posix(), _fingerprint(path))
-            for path in (_files(folder) if self._speaks_for_host else [])
-            if (path, path.stat().st_mtime_ns) not in self._inherited and path.name != MANIFEST
+            for path in self._written(step)
+            if path.name != MANIFEST
         ]
         files = dict(gather_object(written))
         if self._args.process_index == 0:
@@ -125,14 +129,31 @@ class SpotCheckpoints(TrainerCallback):
         if step not in self._whole_steps:
             self._whole_steps.append(step)
 
+    def _written(self, step: int) -> list[Path]:
+        """This host's files. A folder that an earlier attempt left half-written also holds stale ones of the others."""
+        files = _files(self._folder(step)) if self._speaks_for_host else []
+        return [path for path in files if (path, path.stat().st_mtime_ns) not in self._inherited]
+
     def _prune(self, best_step: int | None) -> None:
-        """A deletion reaches S3 too, so only what is older than a fully uploaded checkpoint may go."""
-        uploading = gather_object([step for step in self._whole_steps if _is_uploading(self._folder(step))])
-        if not self._keep or not self._speaks_for_host:
+        """A deletion reaches S3 at once and cancels an upload, and a file with no marker may not have set out yet.
+
+        So the newest checkpoint that is marked as uploaded stays, and the next, or a slow agent might never finish one.
+        """
+        if not self._keep:
             return
-        oldest_kept = max(set(self._whole_steps[: 1 - self._keep]).difference(uploading), default=0)
-        for step in self._steps():
-            if step < oldest_kept and step != best_step:
+        steps = self._whole_steps
+        newer = [step for step in steps if step > self._stored_step]
+        waiting = gather_object([step for step in newer if not all(map(_is_uploaded, self._written(step)))])
+        uploading = gather_object([step for step in steps if _is_uploading(self._folder(step))])
+        uploaded = set(newer).difference(waiting)
+        self._stored_step = max(uploaded, default=self._stored_step)
+        self._mirrored |= bool(uploading or uploaded)
+        needed = {*steps[-self._keep :], *uploading, best_step}
+        if self._mirrored:
+            needed.update([self._stored_step, *[step for step in steps if step > self._stored_step][:1]])
+        self._whole_steps = [step for step in steps if step in needed]
+        for step in self._steps() if self._speaks_for_host else []:
+            if step < steps[-1] and step not in needed:
                 # The sync agent adds and removes markers meanwhile.
                 shutil.rmtree(self._folder(step), ignore_errors=True)
 
@@ -174,6 +195,10 @@ def _fingerprint(path: Path) -> dict[str, int]:
 
 def _files(folder: Path) -> list[Path]:
     return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names if _MARKER not in name]
+
+
+def _is_uploaded(path: Path) -> bool:
+    return path.with_name(path.name + _UPLOADED).exists()
 
 
 def _is_uploading(folder: Path) -> bool:

@@ -152,6 +152,31 @@ def test_pruning_spares_the_last_checkpoint_that_is_fully_uploaded(finished, tmp
 
 
 @pytest.mark.job
+@pytest.mark.parametrize(
+    ("uploads", "left"),
+    [({}, [3, 12, 14]), ({4: 3}, [3, 6, 12, 14]), ({4: 3, 7: 6, 10: 9, 13: 12}, [12, 14])],
+    ids=["none has started", "the agent falls behind", "the agent keeps up"],
+)
+def test_a_checkpoint_counts_as_uploaded_only_once_all_its_files_are_marked(tmp_path, monkeypatch, uploads, left):
+    def agent(step):
+        for path in list(tmp_path.glob(f"checkpoints/checkpoint-{uploads.get(step)}/*")):
+            path.with_name(f"{path.name}.sagemaker-uploaded").touch()
+        if step == 10:
+            (tmp_path / "checkpoints/checkpoint-9/optimizer.pt.sagemaker-uploaded").touch()
+
+    monkeypatch.setenv("TRAINING_JOB_NAME", "job")
+    train(tmp_path, agent, save_total_limit=2)
+    assert steps_in(tmp_path) == left
+
+
+@pytest.mark.job
+def test_the_checkpoint_that_a_job_resumed_from_stays_until_a_newer_one_is_uploaded(restored, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINING_JOB_NAME", "job")
+    train(tmp_path, max_steps=18, save_steps=1, save_total_limit=2)
+    assert steps_in(tmp_path)[:2] == [14, 15]
+
+
+@pytest.mark.job
 def test_it_fine_tunes_a_saved_model_on_the_train_channel_with_a_new_head(finished, tmp_path, monkeypatch, capsys):
     (tmp_path / "train.jsonl").write_text('{"text": "the wave", "label": 0}\n\n{"text": "a star", "label": 1}\n')
     monkeypatch.setenv("SM_CHANNEL_TRAIN", str(tmp_path))
