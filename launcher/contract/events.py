@@ -96,6 +96,26 @@ class DrillEvent(Event):
     step: int
 
 
+@dataclass(frozen=True)
+class UpdateEvent(Event):
+    """For the drill: what a process's optimizers were given in their `number`th update, counted over all of them."""
+
+    number: int
+    rates: list[float]
+    gradient: list[float]  # a sample of its values, in each optimizer's first update alone
+
+
+@dataclass(frozen=True)
+class OverdueEvent(Event):
+    """A rank was still running at the end of the grace period, and is killed."""
+
+    rank: int
+    seconds: float  # the grace period
+    file: str | None = None
+    line: int | None = None
+    stacks: str = ""
+
+
 _BY_NAME: dict[str, type[Event]] = {
     "attempt": AttemptEvent,
     "parked": ParkedEvent,
@@ -105,6 +125,8 @@ _BY_NAME: dict[str, type[Event]] = {
     "checkpoint": CheckpointEvent,
     "stored": StoredEvent,
     "drill": DrillEvent,
+    "update": UpdateEvent,
+    "overdue": OverdueEvent,
 }
 _NAMES = {kind: name for name, kind in _BY_NAME.items()}
 

@@ -22,6 +22,8 @@ DEFAULT_GRACE_SECONDS = 120
 
 # The folder in which ranks leave marks for their supervisor, such as that the loop has begun.
 SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
+# The drill sets it to have a script's optimizers traced.
+UPDATES_VARIABLE = "LAUNCH_TRACE_UPDATES"
 
 # Exit code of a rank, and of a container, that was asked to stop and did not finish its training.
 STOPPED_EXIT_CODE = 143
