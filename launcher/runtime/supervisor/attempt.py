@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from launcher.contract.causes import root_cause
-from launcher.contract.events import Failure
+from launcher.contract.events import Failure, OverdueEvent
 from launcher.contract.layout import STOPPED_EXIT_CODE
 from launcher.contract.lines import rank_label
-from launcher.runtime.supervisor import postmortem, processes
+from launcher.runtime.supervisor import postmortem, processes, stacks
 from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.dumps import StackRequest
 from launcher.runtime.supervisor.evidence import Evidence
 from launcher.runtime.supervisor.failures import FailureFile, for_publication
 from launcher.runtime.supervisor.host import Host
@@ -27,13 +28,15 @@ _TICK_SECONDS = 0.1
 _REAL_CAUSE_SECONDS = 5.0
 _WIND_DOWN_SECONDS = 10.0
 _PEER_ANSWER_SECONDS = 30.0
+_STACK_CHARACTERS = 4000
 
 
 @dataclass
 class _Deadlines:
-    """When the ranks get SIGTERM and SIGKILL. Never, until a stop or a failure."""
+    """When the ranks get SIGTERM, are asked for their stacks, and get SIGKILL. Never, until a stop or a failure."""
 
     terminate: float = math.inf
+    dump: float = math.inf
     kill: float = math.inf
 
     def bring_forward(self, *, after: float, within: float) -> None:
@@ -59,6 +62,7 @@ class Attempt:
         self._guarded: set[Rank] = set()
         self._examined: set[Rank] = set()
         self._deadlines = _Deadlines()
+        self._stacks: StackRequest | None = None
         self.facts = AttemptFacts(host.name, len(host.names), host.settings.spot)
 
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
@@ -138,8 +142,9 @@ class Attempt:
         self._console.say(f"{reason}; the ranks have {grace:g} s to save and leave")
         if tell:
             self._links.tell("stop", by=by and asdict(by))
-        # A moment is kept back to say who did not make it.
-        self._deadlines = _Deadlines(terminate=now, kill=now + grace - min(1.0, grace / 20))
+        # A moment is kept back to say who did not make it, and where they stood a moment before.
+        moment = min(1.0, grace / 4)
+        self._deadlines = _Deadlines(terminate=now, dump=now + grace - 2 * moment, kill=now + grace - moment)
 
     def _check_ranks(self) -> None:
         for rank in self._ranks:
@@ -191,10 +196,12 @@ class Attempt:
 
     def _wind_down(self) -> None:
         now = time.monotonic()
+        if now >= self._deadlines.dump and not self._stacks:
+            self._stacks = StackRequest(self._ranks)
         for rank in self._ranks:
             if now >= self._deadlines.kill and rank.busy:
                 if self.facts.stopped_at:
-                    self._console.warn(f"rank {rank.number} was still running at the end of the grace period")
+                    self._report_overdue(rank)
                 rank.kill()
             elif now >= self._deadlines.terminate and (rank.is_shell or not rank.exception):
                 rank.terminate()
@@ -206,3 +213,13 @@ class Attempt:
             self._links.tell("ended", ending=asdict(ending))
         if now > self._deadlines.kill + _PEER_ANSWER_SECONDS:
             self.facts.lost.update(self._awaited())
+
+    def _report_overdue(self, rank: Rank) -> None:
+        dumps = self._stacks.show(rank, self._console) if self._stacks else []
+        # A shell script may have started several programs.
+        places = [stacks.user_line(stacks.main_thread_frames(dump), self._host.layout.code) for dump in dumps]
+        file, line = next((place for place in places if place[0]), (None, None))
+        where = f", at {file}:{line}" if file else ""
+        self._console.warn(f"rank {rank.number} was still running at the end of the grace period{where}")
+        text = "\n".join(dumps)[-_STACK_CHARACTERS:]
+        self._console.event(OverdueEvent(rank.number, self._host.grace_seconds, file, line, text))

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from launcher.contract.events import Failure
-from launcher.contract.lines import rank_label
-from launcher.runtime.supervisor import probe, processes, stacks
+from launcher.runtime.supervisor import processes, stacks
 from launcher.runtime.supervisor.console import Console
+from launcher.runtime.supervisor.dumps import StackRequest
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.ranks import Rank
 
@@ -129,33 +129,12 @@ class Watchdog:
 
     def _share_positions(self) -> None:
         self._console.say(f"no rank has made progress for {self._seconds:g} s")
-        dumps = self._dump_stacks()
+        request = StackRequest(self._ranks)
+        request.wait(_DUMP_SECONDS)
+        dumps = {rank: request.show(rank, self._console) for rank in self._ranks}
         positions = self._positions[self._host.name] = [self._position(rank, dumps[rank]) for rank in self._ranks]
         self._tell("positions", positions=[asdict(position) for position in positions])
         self._answers_due = time.monotonic() + min(_ANSWER_SECONDS, max(self._seconds / 2, 2 * _DUMP_SECONDS))
-
-    def _dump_stacks(self) -> dict[Rank, list[str]]:
-        table = processes.living_processes()
-        asked = [
-            (rank, process.pid)
-            for rank in self._ranks
-            for process in processes.family(table, [rank.group or -1])
-            if process.pid in rank.pythons
-        ]
-        for _, pid in asked:
-            processes.send_signal(pid, probe.DUMP_SIGNAL)
-        deadline, previous = time.monotonic() + _DUMP_SECONDS, None
-        while True:
-            time.sleep(0.05)
-            texts = [stacks.read_dump(rank.folder, pid) for rank, pid in asked]
-            if (all(texts) and texts == previous) or time.monotonic() > deadline:
-                break
-            previous = texts
-        dumps: dict[Rank, list[str]] = {rank: [] for rank in self._ranks}
-        for (rank, _), text in zip(asked, texts, strict=True):
-            dumps[rank].append(self._console.mask(text))
-            self._console.write(rank_label(rank.number), dumps[rank][-1].splitlines())
-        return dumps
 
     def _position(self, rank: Rank, dumps: list[str]) -> Position:
         if not rank.running:

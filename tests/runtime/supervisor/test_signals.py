@@ -88,11 +88,14 @@ def test_a_save_that_fails_during_a_stop_is_a_failure(tmp_path):
     assert job[0].failure.startswith("ValueError")
 
 
-def test_a_rank_that_outstays_the_grace_period_is_killed_and_named(tmp_path):
-    with Cluster(tmp_path, {"train.py": SAVER}, env={"SAVE_SECONDS_": "999", GRACE_VARIABLE: "1"}) as job:
+@pytest.mark.parametrize("shell", [{}, {"run.sh": "python train.py\ntrue"}], ids=["python", "shell"])
+def test_a_rank_that_outstays_the_grace_period_is_killed_and_named_with_its_stacks(tmp_path, shell):
+    with Cluster(tmp_path, {**shell, "train.py": SAVER}, env={"SAVE_SECONDS_": "999", GRACE_VARIABLE: "4"}) as job:
         ready(job)[0].process.terminate()
         job.wait(STOPPED_EXIT_CODE)
-    assert "rank 0 was still running at the end of the grace period" in job.output
+    assert "rank 0 was still running at the end of the grace period, at train.py:" in job.output
+    assert any(line.startswith("[rank 0]") and line.endswith(" in save") for line in job.output.splitlines())
+    assert len(job.events("overdue")) == 1
 
 
 def test_sigterm_while_waiting_for_a_peer_stops_at_once(tmp_path):
