@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
+import importlib.util
 import json
 import os
 import signal
@@ -12,6 +13,8 @@ import threading
 import time
 from types import FrameType
 from typing import Any
+
+from launcher.contract.layout import UPDATES_VARIABLE
 
 # Ignored by default and used by next to nothing, unlike SIGUSR1.
 DUMP_SIGNAL = signal.SIGURG
@@ -55,6 +58,9 @@ def install(folder: str) -> None:
     report(folder, "python")
     if interval := read_orders(os.path.dirname(folder))["sample_seconds"]:
         threading.Thread(target=_sample, args=(folder, interval), name="launch-watchdog", daemon=True).start()
+    if os.environ.get(UPDATES_VARIABLE) and importlib.util.find_spec("torch"):
+        # By name, since the supervisor imports this module too and must not load torch.
+        importlib.import_module("launcher.runtime.update_trace").install()
 
 
 def report_exception(folder: str, error: BaseException) -> None:
