@@ -1,5 +1,6 @@
 """`launch drill`."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -14,6 +15,14 @@ def drill(
     spec: SpecArgument,
     hosts: Annotated[
         str | None, typer.Option("--hosts", metavar="N,N...", help="The host counts that the attempts take in turn.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            "--tolerance",
+            metavar="BOUND",
+            help="How far the weights may differ. Default: 1e-5, or across host counts what the drill measures.",
+        ),
     ] = None,
     engine: EngineOption = EngineName.auto,
     exact_image: ExactImageOption = False,
@@ -32,22 +41,36 @@ def drill(
     from launcher.workflows.prepare import load
 
     counts = [] if hosts is None else _counts(hosts)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UsageError(f"--tolerance: {tolerance:g} is not a number from 0 up, such as 1e-3.")
     loaded = load(spec, overrides or (), local=True)
     backend = LocalBackend(Account(region, profile), engine=engine.value, exact_image=exact_image)
     with stopping_on_signals():
-        result = run_drill(backend, loaded, counts)
+        result = run_drill(backend, loaded, counts, tolerance)
 
     rows = [
         (number, each.hosts, each.first_step, each.last_step, each.fault and FAULTS[each.fault], each.steps_lost)
         for number, each in enumerate(result.attempts, 1)
     ]
     heading = ("attempt", "hosts", "from step", "to step", "ended by", "steps lost")
-    (say if as_json else show)(f"\n{table([heading, *rows])}\n\n{result.verdict}: {result.reason}")
+    parts = [table([heading, *rows])]
+    if result.controls:
+        runs = [
+            (each.job, each.hosts, "yes" if each.disturbed else "no", _figure(each.max_weight_difference))
+            for each in result.controls
+        ]
+        parts.append(table([("further run", "hosts", "disturbed", "differs by"), *runs]))
+    parts += [*(f"warning: {each}" for each in result.warnings), f"{result.verdict}: {result.reason}"]
+    (say if as_json else show)("\n" + "\n\n".join(parts))
     if as_json:
         show_json(asdict(result))
     if not result.passed:
         say(f"\nSee what the attempts printed: launch logs {result.disturbed_job}")
         raise typer.Exit(Exit.FAILED)
+
+
+def _figure(difference: float | None) -> str | None:
+    return None if difference is None else f"{difference:.2g}"
 
 
 def _counts(text: str) -> list[int]:

@@ -7,8 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from launcher.backends.local.monitor import Shutdown
-from launcher.contract.events import CheckpointEvent, DrillEvent, LoopEvent, ProgressEvent, parse_event
-from launcher.contract.layout import Layout
+from launcher.contract.events import (
+    CheckpointEvent,
+    DrillEvent,
+    Failure,
+    LoopEvent,
+    OverdueEvent,
+    ProgressEvent,
+    UpdateEvent,
+    parse_event,
+)
+from launcher.contract.layout import UPDATES_VARIABLE, Layout
 from launcher.contract.lines import SUPERVISOR_LABEL
 from launcher.jobs.logs import LogLine
 from launcher.workflows.drill.folders import FolderWatch
@@ -37,6 +46,9 @@ class Seen:
     saves: list[float] = field(default_factory=list)  # when the checkpoint folder changed
     prints: list[float] = field(default_factory=list)  # when the script printed, at most once for each poll
     folders: FolderWatch | None = None
+    hung: list[OverdueEvent] = field(default_factory=list)
+    errors: list[Failure] = field(default_factory=list)  # knock-on errors aside
+    updates: dict[int, UpdateEvent] = field(default_factory=dict)
 
 
 class Observer:
@@ -48,6 +60,7 @@ class Observer:
     def __init__(self, hosts: list[int]) -> None:
         """The attempts take their host counts from `hosts`, round and round."""
         self.attempts: list[Seen] = []
+        self.traces_updates = False  # those of the first attempt
         self._hosts = hosts
 
     def next_attempt(self) -> tuple[int, dict[str, str]]:
@@ -55,7 +68,8 @@ class Observer:
         landed = sum(bool(each.landed) for each in self.attempts)
         fault = self._faults[landed] if landed < len(self._faults) else None
         self.attempts.append(Seen(self._hosts[len(self.attempts) % len(self._hosts)], fault))
-        return self.attempts[-1].hosts, self._variables(fault) if fault else {}
+        tracing = {UPDATES_VARIABLE: "1"} if self.traces_updates and len(self.attempts) == 1 else {}
+        return self.attempts[-1].hosts, tracing | (self._variables(fault) if fault else {})
 
     def hosts_ready(self, trees: list[Layout]) -> None:
         now = self.attempts[-1]
@@ -73,6 +87,12 @@ class Observer:
         elif isinstance(event, ProgressEvent | CheckpointEvent | DrillEvent):
             now.last_step = max(now.last_step or 0, event.step)
             now.held |= isinstance(event, DrillEvent)
+        elif isinstance(event, OverdueEvent):
+            now.hung.append(event)
+        elif isinstance(event, Failure) and not event.knock_on:
+            now.errors.append(event)
+        elif isinstance(event, UpdateEvent):
+            now.updates.setdefault(event.number, event)
 
     def order(self) -> Shutdown | None:
         now, clock = self.attempts[-1], time.monotonic()
@@ -94,6 +114,10 @@ class Observer:
     def why_restarted(self) -> str | None:
         """The evidence that an attempt began again from the start, if there is any."""
         return None
+
+    def came_too_late(self) -> bool:
+        """Whether the training is known to have been over before the first resume."""
+        return False
 
     def _variables(self, fault: Fault) -> dict[str, str]:
         return {}
@@ -124,6 +148,9 @@ class StepFaults(Observer):
         if any(each.first_step == 0 for each in self.attempts[1:]):
             return "the loop began again at step 0"
         return None
+
+    def came_too_late(self) -> bool:
+        return all(each.last_step == each.first_step for each in self.attempts[1:])
 
 
 class TimedFaults(Observer):
@@ -164,6 +191,9 @@ class TimedFaults(Observer):
         if repeated >= 2 and repeated > len(checkpoints) / 2:
             return f"its last attempt wrote {repeated} checkpoints again that earlier attempts had written"
         return None
+
+    def came_too_late(self) -> bool:
+        return self._by_saves and not any(each.saves for each in self.attempts[1:])
 
 
 def _apart(times: list[float]) -> float:

@@ -2,33 +2,32 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal
 
 from launcher.backends.local.backend import LocalBackend
 from launcher.backends.local.hardware import threads_for
 from launcher.backends.local.runner import Runner
+from launcher.contract.comparison import Comparison
+from launcher.contract.events import OverdueEvent
 from launcher.errors import Exit, LaunchError
 from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import TIME_LIMITS
-from launcher.plan.model import Plan
 from launcher.plan.names import job_name
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
 from launcher.spec.values import parse_interval
-from launcher.workflows.drill.faults import Fault, Observer, Seen, StepFaults, TimedFaults
-from launcher.workflows.drill.weights import Comparison, compare_models
+from launcher.workflows.drill import verdicts
+from launcher.workflows.drill.faults import FAULTS, Fault, Observer, Seen, StepFaults, TimedFaults
+from launcher.workflows.drill.verdicts import Finding, OtherCount, Verdict, listed
+from launcher.workflows.drill.weights import compare_models
 from launcher.workflows.lookups import looked_up
 from launcher.workflows.prepare import prepare
 
 logger = logging.getLogger(__name__)
 
-Verdict = Literal["identical", "close", "diverged", "restarted"]
-
-TOLERANCE = 1e-5
 _SAVES_IN_A_DRILL = 10
 
 
@@ -45,6 +44,17 @@ class DrillAttempt:
     first_step: int | None
     last_step: int | None
     steps_lost: int | None
+    hung: list[OverdueEvent]  # the ranks that outstayed the grace period
+
+
+@dataclass(frozen=True)
+class ControlRun:
+    """A further run that the verdict needed, and how far it ends from the undisturbed one."""
+
+    job: str
+    hosts: int
+    disturbed: bool
+    max_weight_difference: float | None
 
 
 @dataclass(frozen=True)
@@ -55,68 +65,147 @@ class DrillResult:
     attempts: list[DrillAttempt]
     undisturbed_job: str
     disturbed_job: str
+    controls: list[ControlRun]
+    warnings: list[str]
 
     @property
     def passed(self) -> bool:
         return self.verdict in ("identical", "close")
 
 
-def run_drill(backend: LocalBackend, spec: JobSpec, hosts: Sequence[int] = ()) -> DrillResult:
-    """Blocks for two runs. Raises LaunchError where they show nothing, rather than pass a job that was not tested."""
+def run_drill(
+    backend: LocalBackend, spec: JobSpec, hosts: Sequence[int] = (), tolerance: float | None = None
+) -> DrillResult:
+    """Blocks for two runs, or more. Raises LaunchError where they show nothing, rather than pass an untested job.
+
+    With a `tolerance`, that is the bound, and none is measured.
+    """
     counts = list(hosts) or [spec.resources.instance_count]
     widest = respec(spec, [_with_hosts(max(counts))]) if hosts else spec
     bundle = prepare(widest)
     bundle.archive()
     runner = backend.runner(looked_up(widest, backend), bundle.code)
-    # Planning each count finds a batch that does not divide before anything has run.
-    threads = threads_for(max(runner.plan([_with_hosts(count)]).world_size or 1 for count in set(counts)))
+    return _Rehearsal(runner, spec, counts, tolerance).result()
 
-    def run(label: str, observer: Observer, overrides: Sequence[str] = ()) -> TrainingJob:
-        plan = runner.plan([_with_hosts(counts[0]), *overrides], name=job_name(f"{spec.name[:30]}-{label}"))
-        return _run(runner, plan, threads, observer)
 
-    watching = Observer(counts[:1])
-    undisturbed = run("undisturbed", watching)
-    _check_baseline(undisturbed)
-    seen = watching.attempts[-1]
-    if seen.last_step and seen.total_steps:
-        steps = min(seen.last_step, seen.total_steps)
-        faults: Observer = StepFaults(counts, steps)
-        disturbed = run("disturbed", faults, _saving_often(spec, steps))
-    else:
+class _Rehearsal:
+    def __init__(self, runner: Runner, spec: JobSpec, counts: list[int], tolerance: float | None) -> None:
+        """Blocks for the undisturbed run."""
+        self._runner, self._spec, self._counts, self._tolerance = runner, spec, counts, tolerance
+        # Planning each count finds a batch that does not divide before anything has run.
+        self._threads = threads_for(max(runner.plan([_with_hosts(count)]).world_size or 1 for count in set(counts)))
+        self._controls: list[ControlRun] = []
+        self._baseline, self._seen = self._run_undisturbed("undisturbed", counts[0])
+
+    def result(self) -> DrillResult:
+        job, faults = self._run_disturbed("disturbed", self._counts)
+        finding, found = self._examine(job, faults)
+        others = sorted({each.hosts for each in faults.attempts} - {self._counts[0]})
+        if found and finding.verdict == "diverged" and others and not found.mismatches and self._tolerance is None:
+            finding = self._measure(found, others)
+        passed = finding.verdict in ("identical", "close")
+        warnings = list(_warnings(faults.attempts, self._counts))
+        if finding.verdict == "close" and not others and self._tolerance is None:
+            warnings.append("the host count did not change, so on a CPU an exact resume would be identical.")
+        return DrillResult(
+            finding.verdict,
+            finding.reason + (verdicts.caveats(found) if found and passed else ""),
+            _difference(found),
+            _attempts(faults.attempts),
+            self._baseline.name,
+            job.name,
+            self._controls,
+            warnings,
+        )
+
+    def _examine(self, job: TrainingJob, faults: Observer) -> tuple[Finding, Comparison | None]:
+        failure = job.describe().failure_reason
+        if not any(each.landed for each in faults.attempts):
+            ending = failure or "Give it more steps, or have it save more often."
+            raise LaunchError(f"the drill shows nothing: {job.name} ended before any fault had landed. {ending}")
+        if failure:
+            return Finding("diverged", f"The job failed after an interruption: {failure.splitlines()[0]}"), None
+        found = compare_models(self._baseline, job, self._runner.image)
+        if why := faults.why_restarted():
+            return verdicts.restarted(why), found
+        finding = verdicts.judge(found, self._tolerance)
+        if finding.verdict != "diverged":
+            if why := verdicts.why_nothing_shown(found):
+                raise LaunchError(f"the drill shows nothing: {why}")
+            if faults.came_too_late():
+                raise LaunchError(
+                    f"the drill shows nothing: {job.name} had no training left after its first interruption. "
+                    "Give it more steps, and have it leave on SIGTERM."
+                )
+        # Across counts a value such as the world size rightly differs.
+        if finding.verdict == "identical" and found.values and len({each.hosts for each in faults.attempts}) == 1:
+            finding = self._weigh_values(found) or finding
+        return finding, found
+
+    def _measure(self, found: Comparison, others: list[int]) -> Finding:
+        first = self._counts[0]
+        logger.info("The weights differ by %.2g. Further runs will show whether that is rounding.", found.difference)
+        # On one count there is no rounding for a broken resume to hide behind.
+        job, faults = self._run_disturbed("one-count", [first], traced=True)
+        finding, steady = self._examine(job, faults)
+        self._controls.append(ControlRun(job.name, first, True, _difference(steady)))
+        if finding.verdict not in ("identical", "close"):
+            return Finding(finding.verdict, f"It goes wrong on {verdicts.hosts(first)} alone too. {finding.reason}")
+        measured = [OtherCount(count, *self._run_control(f"on-{count}", count, traced=True)) for count in others]
+        return verdicts.judge_across_counts(found, faults.attempts[0].updates, measured)
+
+    def _weigh_values(self, found: Comparison) -> Finding | None:
+        """A date or a path differs between any two runs. What differs only after an interruption is lost state."""
+        logger.info("%s differs. A further run will show whether it always does.", found.values[0])
+        again, _ = self._run_control("again", self._counts[0])
+        varying = set(again.values)
+        if lost := [name for name in found.values if name not in varying]:
+            advice = "Put what it comes from in the checkpoint, or keep it out of the model folder."
+            return Finding("diverged", f"Two undisturbed runs agree on {listed(lost)}, and this one does not. {advice}")
+        return None
+
+    def _run_control(self, label: str, count: int, *, traced: bool = False) -> tuple[Comparison, verdicts.Updates]:
+        job, seen = self._run_undisturbed(label, count, traced=traced)
+        found = compare_models(self._baseline, job, self._runner.image)
+        self._controls.append(ControlRun(job.name, count, False, _difference(found)))
+        return found, seen.updates
+
+    def _run_undisturbed(self, label: str, count: int, *, traced: bool = False) -> tuple[TrainingJob, Seen]:
+        watching = Observer([count])
+        job = self._run(label, count, watching, traced)
+        if reason := job.describe().failure_reason:
+            raise LaunchError(f"the job fails even undisturbed: {reason}\n\nSee what to change: launch why {job.name}")
+        return job, watching.attempts[-1]
+
+    def _run_disturbed(self, label: str, counts: list[int], *, traced: bool = False) -> tuple[TrainingJob, Observer]:
+        seen = self._seen
+        if seen.last_step and seen.total_steps:
+            steps = min(seen.last_step, seen.total_steps)
+            faults: Observer = StepFaults(counts, steps)
+            return self._run(label, counts[0], faults, traced, _saving_often(self._spec, steps)), faults
         faults = TimedFaults(counts, seen)
-        disturbed = run("disturbed", faults)
+        return self._run(label, counts[0], faults, traced), faults
 
-    if not any(each.landed for each in faults.attempts):
-        ending = disturbed.describe().failure_reason or "Give it more steps, or have it save more often."
-        raise LaunchError(f"the drill shows nothing: {disturbed.name} ended before any fault had landed. {ending}")
-    if reason := disturbed.describe().failure_reason:
-        verdict: Verdict = "diverged"
-        reason, difference = f"The job failed after an interruption: {reason.splitlines()[0]}", None
-    else:
-        comparison = compare_models(undisturbed, disturbed, runner.image)
-        verdict, reason = _judge(comparison, faults.why_restarted(), changed_hosts=len(set(counts)) > 1)
-        difference = comparison.difference if comparison.tensors and math.isfinite(comparison.difference) else None
-    return DrillResult(verdict, reason, difference, _attempts(faults.attempts), undisturbed.name, disturbed.name)
+    def _run(
+        self, label: str, count: int, observer: Observer, traced: bool, overrides: Sequence[str] = ()
+    ) -> TrainingJob:
+        plan = self._runner.plan([_with_hosts(count), *overrides], name=job_name(f"{self._spec.name[:30]}-{label}"))
+        observer.traces_updates = traced
+        with closing(observer):
+            job = self._runner.run(plan, threads=self._threads, on_line=observer.note, disturbance=observer)
+        status = job.describe()
+        if status.status == "Stopped":
+            how = f"reached {TIME_LIMITS[status.phase]}" if status.phase in TIME_LIMITS else "was stopped"
+            raise DrillStopped(f"the drill did not finish: {job.name} {how}.")
+        return job
 
 
 def _with_hosts(count: int) -> str:
     return f"resources.instance_count={count}"
 
 
-def _run(runner: Runner, plan: Plan, threads: int, observer: Observer) -> TrainingJob:
-    with closing(observer):
-        job = runner.run(plan, threads=threads, on_line=observer.note, disturbance=observer)
-    status = job.describe()
-    if status.status == "Stopped":
-        how = f"reached {TIME_LIMITS[status.phase]}" if status.phase in TIME_LIMITS else "was stopped"
-        raise DrillStopped(f"the drill did not finish: {job.name} {how}.")
-    return job
-
-
-def _check_baseline(job: TrainingJob) -> None:
-    if reason := job.describe().failure_reason:
-        raise LaunchError(f"the job fails even undisturbed: {reason}\n\nSee what to change: launch why {job.name}")
+def _difference(found: Comparison | None) -> float | None:
+    return found.difference if found and found.tensors and not found.mismatches else None
 
 
 def _saving_often(spec: JobSpec, steps: int) -> list[str]:
@@ -129,31 +218,25 @@ def _saving_often(spec: JobSpec, steps: int) -> list[str]:
     return [f"checkpoints.every={wanted} steps"]
 
 
-def _judge(found: Comparison, why_restarted: str | None, *, changed_hosts: bool) -> tuple[Verdict, str]:
-    if why_restarted:
-        return "restarted", (
-            f"The script does not resume: {why_restarted}. On spot capacity every interruption would cost all the work "
-            "so far. Use job.loop with state=, or save to ${checkpoint_dir} and load from there at the start."
-        )
-    unread = f" Not read, because that would unpickle code: {', '.join(found.unread)}." if found.unread else ""
-    if not found.tensors:
-        raise LaunchError(
-            f"the drill shows nothing: the model folders hold no tensors to compare.{unread} Have the script write a "
-            "state dict, safetensors or NumPy file to SM_MODEL_DIR."
-        )
-    if not found.difference:
-        return "identical", f"All {found.tensors} tensors equal those of the undisturbed run.{unread}"
-    if found.scaled <= TOLERANCE:
-        return (
-            "close",
-            f"The {found.tensors} tensors differ by at most {found.difference:.2g}, which is rounding.{unread}",
-        )
-    what = f"differ by up to {found.difference:.2g}" if math.isfinite(found.difference) else "do not correspond"
-    shape = " On another host count, also check the batch and batch norm." if changed_hosts else ""
-    return "diverged", (
-        f"The weights {what}, most in {found.worst}. Check that the checkpoint holds the optimizer and the scheduler, "
-        f"and that all randomness is seeded.{shape}"
-    )
+def _warnings(attempts: list[Seen], counts: list[int]) -> Iterator[str]:
+    for number, attempt in enumerate(attempts, 1):
+        for rank in attempt.hung:
+            where = f", at {rank.file}:{rank.line}" if rank.file else ""
+            stacks = f" Its stacks:\n{rank.stacks}" if rank.stacks else ""
+            yield (
+                f"in attempt {number}, rank {rank.rank} was still running at the end of the grace period of "
+                f"{rank.seconds:g} s{where}, and was killed. What it had not saved by then is lost.{stacks}"
+            )
+        # The next attempt begins as if nothing had happened.
+        for error in attempt.errors[:1] if attempt.landed else ():
+            what = ": ".join(filter(None, (error.type, error.message.partition("\n")[0])))
+            where = f" ({error.file}:{error.line})" if error.file else ""
+            yield f"attempt {number} failed when it was interrupted: {what}{where}"
+    landed = {each.landed for each in attempts}
+    untried = [name for fault, name in FAULTS.items() if fault not in landed]
+    untried += [verdicts.hosts(count) for count in sorted(set(counts) - {each.hosts for each in attempts})]
+    if untried:
+        yield f"the job ended before these were tried: {', '.join(untried)}."
 
 
 def _attempts(seen: list[Seen]) -> list[DrillAttempt]:
@@ -163,6 +246,6 @@ def _attempts(seen: list[Seen]) -> list[DrillAttempt]:
         return max(0, this.last_step - (following.first_step or 0)) if following else 0
 
     return [
-        DrillAttempt(this.hosts, this.landed, this.first_step, this.last_step, lost(this, following))
+        DrillAttempt(this.hosts, this.landed, this.first_step, this.last_step, lost(this, following), this.hung)
         for this, following in zip_longest(seen, seen[1:])
     ]

@@ -4,12 +4,12 @@ import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import launcher
 from launcher.backends.local.engines.docker import bind_mount
+from launcher.contract.comparison import Comparison
 from launcher.errors import LaunchError
 from launcher.home import home
 from launcher.jobs.artifacts import unpack
@@ -18,15 +18,6 @@ from launcher.packaging.bundle import CONTAINER_PACKAGES
 
 _MODULE = "launcher.runtime.compare_weights"
 _PACKAGE = Path(launcher.__file__).parent
-
-
-@dataclass(frozen=True)
-class Comparison:
-    tensors: int
-    difference: float  # the largest absolute one; infinite where a tensor is missing or has another shape
-    scaled: float  # the largest, each divided by its tensor's largest value where that is above 1
-    worst: str | None
-    unread: list[str]  # files that hold more than tensors
 
 
 def compare_models(one: TrainingJob, other: TrainingJob, image: str | None) -> Comparison:

@@ -117,6 +117,71 @@ def test_a_flawed_script_fails_even_where_its_weights_come_out_the_same(tmp_path
     assert verdict == "diverged" or result.max_weight_difference == 0
 
 
+def with_ending(folder, ending, opening=""):
+    """A shorter script that resumes rightly, with more code at either end."""
+    script = (
+        textwrap.dedent(ON_ITS_OWN).replace("step < 20", "step < 10").replace("while step", f"{opening}\nwhile step")
+    )
+    script = script.replace(
+        "step, weights, momentum = 0,", "resumed = os.path.exists(saved)\nstep, weights, momentum = 0,"
+    )
+    script += f"os.chdir(os.environ['SM_MODEL_DIR'])\n{ending}\n"
+    return plain_project(folder, script, 'args: ["${checkpoint_dir}", none]')
+
+
+def test_a_model_file_that_only_the_disturbed_run_leaves_unreadable_is_diverged(tmp_path):
+    result = drill(with_ending(tmp_path, "numpy.save('head.npy', weights)\nresumed and os.truncate('head.npy', 150)"))
+    assert (result.verdict, result.max_weight_difference) == ("diverged", None)
+    assert "only one run's head.npy can be read" in result.reason
+
+
+def test_a_value_that_only_an_interruption_changes_is_diverged_and_a_date_is_not(tmp_path):
+    result = drill(with_ending(tmp_path, "numpy.savez('facts.npz', date=str(time.time()), best=str(resumed))"))
+    assert result.verdict == "diverged"
+    assert "agree on facts.npz: best, and" in result.reason
+
+
+def test_a_rank_that_hangs_after_sigterm_is_in_the_summary_with_its_stacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAUNCH_GRACE_SECONDS", "4")
+    handler = "import signal\ndef deadlock(*_): time.sleep(999)\nsignal.signal(signal.SIGTERM, deadlock)"
+    spec = with_ending(tmp_path, "", handler)
+    line = spec.with_name("train.py").read_text().partition("def deadlock")[0].count("\n") + 1
+
+    done = launch("drill", spec, "--engine=process", "--json")
+
+    (hung,) = json.loads(done.stdout)["attempts"][0]["hung"]
+    assert (hung["rank"], hung["file"], hung["line"]) == (0, "train.py", line)
+    assert f"rank 0 was still running at the end of the grace period of 4 s, at train.py:{line}" in done.stderr
+    assert f"line {line} in deadlock" in done.stderr
+
+
+def test_a_script_that_finishes_in_the_grace_period_has_not_been_tested(tmp_path):
+    with pytest.raises(LaunchError, match="no training left after its first interruption"):
+        drill(with_ending(tmp_path, "", "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)"))
+
+
+def test_a_result_that_depends_on_the_host_count_fails_though_the_measurement_is_as_large(tmp_path):
+    opening = "os.environ['SM_CURRENT_HOST'] == 'algo-1' or sys.exit()"
+    spec = with_ending(tmp_path, "numpy.save('head.npy', [1e-3 * os.environ['SM_HOSTS'].count(',')])", opening)
+    result = launch_json("drill", spec, "--engine=process", "--hosts=1,2,2,2", expect=1)
+    figures = [(each["hosts"], each["disturbed"], each["max_weight_difference"]) for each in result["controls"]]
+    assert (result["verdict"], figures) == ("diverged", [(1, True, 0), (2, False, 1e-3)])
+    assert "an undisturbed run on 2 hosts differs by 0.001 too" in result["reason"]
+
+
+def test_a_tolerance_is_the_bound_and_a_failed_save_is_named(tmp_path):
+    handler = "import signal\nsignal.signal(signal.SIGTERM, lambda *_: 1 / 0)"
+    spec = with_ending(tmp_path, "numpy.save('head.npy', [1e-3 * resumed])", handler)
+    result = launch_json("drill", spec, "--engine=process", "--tolerance=2e-3")
+    assert (result["verdict"], result["max_weight_difference"], result["controls"]) == ("close", 1e-3, [])
+    assert "attempt 1 failed when it was interrupted: ZeroDivisionError" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("bound", ["-1", "nan", "inf"])
+def test_a_tolerance_that_bounds_nothing_is_refused(tmp_path, bound):
+    assert "from 0 up" in launch("drill", plain_project(tmp_path, ""), f"--tolerance={bound}", expect=2).stderr
+
+
 def test_a_job_without_tensors_is_not_called_identical(tmp_path):
     with pytest.raises(LaunchError, match="no tensors to compare"):
         drill(own_script(tmp_path, "no-model"))
