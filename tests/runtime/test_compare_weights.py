@@ -69,9 +69,9 @@ def sparse(place, value):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_these_diverge(compared, one, other, name, words):
-    finding = judge(compared(one, other, name))
-    assert finding.verdict == "diverged"
-    assert words in finding.reason
+    ruling = judge(compared(one, other, name))
+    assert ruling.verdict == "diverged"
+    assert words in ruling.reason
 
 
 @pytest.mark.parametrize(

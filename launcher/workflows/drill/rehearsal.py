@@ -21,7 +21,7 @@ from launcher.spec.model import JobSpec
 from launcher.spec.values import parse_interval
 from launcher.workflows.drill import verdicts
 from launcher.workflows.drill.faults import FAULTS, Fault, Observer, Seen, StepFaults, TimedFaults
-from launcher.workflows.drill.verdicts import Finding, OtherCount, Verdict, listed
+from launcher.workflows.drill.verdicts import OtherCount, Ruling, Verdict, listed
 from launcher.workflows.drill.weights import compare_models
 from launcher.workflows.lookups import looked_up
 from launcher.workflows.prepare import prepare
@@ -99,17 +99,17 @@ class _Rehearsal:
 
     def result(self) -> DrillResult:
         job, faults = self._run_disturbed("disturbed", self._counts)
-        finding, found = self._examine(job, faults)
+        ruling, found = self._examine(job, faults)
         others = sorted({each.hosts for each in faults.attempts} - {self._counts[0]})
-        if found and finding.verdict == "diverged" and others and not found.mismatches and self._tolerance is None:
-            finding = self._measure(found, others)
-        passed = finding.verdict in ("identical", "close")
+        if found and ruling.verdict == "diverged" and others and not found.mismatches and self._tolerance is None:
+            ruling = self._measure(found, others)
+        passed = ruling.verdict in ("identical", "close")
         warnings = list(_warnings(faults.attempts, self._counts))
-        if finding.verdict == "close" and not others and self._tolerance is None:
+        if ruling.verdict == "close" and not others and self._tolerance is None:
             warnings.append("the host count did not change, so on a CPU an exact resume would be identical.")
         return DrillResult(
-            finding.verdict,
-            finding.reason + (verdicts.caveats(found) if found and passed else ""),
+            ruling.verdict,
+            ruling.reason + (verdicts.caveats(found) if found and passed else ""),
             _difference(found),
             _attempts(faults.attempts),
             self._baseline.name,
@@ -118,18 +118,18 @@ class _Rehearsal:
             warnings,
         )
 
-    def _examine(self, job: TrainingJob, faults: Observer) -> tuple[Finding, Comparison | None]:
+    def _examine(self, job: TrainingJob, faults: Observer) -> tuple[Ruling, Comparison | None]:
         failure = job.describe().failure_reason
         if not any(each.landed for each in faults.attempts):
             ending = failure or "Give it more steps, or have it save more often."
             raise LaunchError(f"the drill shows nothing: {job.name} ended before any fault had landed. {ending}")
         if failure:
-            return Finding("diverged", f"The job failed after an interruption: {failure.splitlines()[0]}"), None
+            return Ruling("diverged", f"The job failed after an interruption: {failure.splitlines()[0]}"), None
         found = compare_models(self._baseline, job, self._runner.image)
         if why := faults.why_restarted():
             return verdicts.restarted(why), found
-        finding = verdicts.judge(found, self._tolerance)
-        if finding.verdict != "diverged":
+        ruling = verdicts.judge(found, self._tolerance)
+        if ruling.verdict != "diverged":
             if why := verdicts.why_nothing_shown(found):
                 raise LaunchError(f"the drill shows nothing: {why}")
             if faults.came_too_late():
@@ -138,30 +138,30 @@ class _Rehearsal:
                     "Give it more steps, and have it leave on SIGTERM."
                 )
         # Across counts a value such as the world size rightly differs.
-        if finding.verdict == "identical" and found.values and len({each.hosts for each in faults.attempts}) == 1:
-            finding = self._weigh_values(found) or finding
-        return finding, found
+        if ruling.verdict == "identical" and found.values and len({each.hosts for each in faults.attempts}) == 1:
+            ruling = self._weigh_values(found) or ruling
+        return ruling, found
 
-    def _measure(self, found: Comparison, others: list[int]) -> Finding:
+    def _measure(self, found: Comparison, others: list[int]) -> Ruling:
         first = self._counts[0]
         logger.info("The weights differ by %.2g. Further runs will show whether that is rounding.", found.difference)
         # On one count there is no rounding for a broken resume to hide behind.
         job, faults = self._run_disturbed("one-count", [first], traced=True)
-        finding, steady = self._examine(job, faults)
+        ruling, steady = self._examine(job, faults)
         self._controls.append(ControlRun(job.name, first, True, _difference(steady)))
-        if finding.verdict not in ("identical", "close"):
-            return Finding(finding.verdict, f"It goes wrong on {verdicts.hosts(first)} alone too. {finding.reason}")
+        if ruling.verdict not in ("identical", "close"):
+            return Ruling(ruling.verdict, f"It goes wrong on {verdicts.hosts(first)} alone too. {ruling.reason}")
         measured = [OtherCount(count, *self._run_control(f"on-{count}", count, traced=True)) for count in others]
         return verdicts.judge_across_counts(found, faults.attempts[0].updates, measured)
 
-    def _weigh_values(self, found: Comparison) -> Finding | None:
+    def _weigh_values(self, found: Comparison) -> Ruling | None:
         """A date or a path differs between any two runs. What differs only after an interruption is lost state."""
         logger.info("%s differs. A further run will show whether it always does.", found.values[0])
         again, _ = self._run_control("again", self._counts[0])
         varying = set(again.values)
         if lost := [name for name in found.values if name not in varying]:
             advice = "Put what it comes from in the checkpoint, or keep it out of the model folder."
-            return Finding("diverged", f"Two undisturbed runs agree on {listed(lost)}, and this one does not. {advice}")
+            return Ruling("diverged", f"Two undisturbed runs agree on {listed(lost)}, and this one does not. {advice}")
         return None
 
     def _run_control(self, label: str, count: int, *, traced: bool = False) -> tuple[Comparison, verdicts.Updates]:

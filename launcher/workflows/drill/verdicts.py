@@ -27,7 +27,7 @@ _BY_HAND = "If that is acceptable, set the bound with --tolerance."
 
 
 @dataclass(frozen=True)
-class Finding:
+class Ruling:
     verdict: Verdict
     reason: str
 
@@ -41,39 +41,37 @@ class OtherCount:
     updates: Updates
 
 
-def restarted(why: str) -> Finding:
-    return Finding(
+def restarted(why: str) -> Ruling:
+    return Ruling(
         "restarted",
         f"The script does not resume: {why}. On spot capacity every interruption would cost all the work "
         "so far. Use job.loop with state=, or save to ${checkpoint_dir} and load from there at the start.",
     )
 
 
-def judge(found: Comparison, tolerance: float | None = None) -> Finding:
+def judge(found: Comparison, tolerance: float | None = None) -> Ruling:
     """Against a fixed bound. Values other than tensors are left to the caller."""
     if found.mismatches:
-        return Finding(
+        return Ruling(
             "diverged",
             f"The two models do not correspond: {listed(found.mismatches, '; ')}. A run that was interrupted must "
             "leave the same files, also those written before the interruption. Logs belong in SM_OUTPUT_DATA_DIR.",
         )
     if not found.difference:
-        return Finding("identical", f"All {found.tensors} tensors equal those of the undisturbed run.")
+        return Ruling("identical", f"All {found.tensors} tensors equal those of the undisturbed run.")
     if max(found.scaled.values()) <= (TOLERANCE if tolerance is None else tolerance):
         why = "rounding" if tolerance is None else f"within --tolerance {tolerance:g}"
-        return Finding(
-            "close", f"The {found.tensors} tensors differ by at most {found.difference:.2g}, which is {why}."
-        )
+        return Ruling("close", f"The {found.tensors} tensors differ by at most {found.difference:.2g}, which is {why}.")
     beyond = "" if tolerance is None else f", which is beyond --tolerance {tolerance:g}"
-    return Finding("diverged", f"{_differ(found)}{beyond}. {_STATE_ADVICE}")
+    return Ruling("diverged", f"{_differ(found)}{beyond}. {_STATE_ADVICE}")
 
 
-def judge_across_counts(found: Comparison, updates: Updates, others: Sequence[OtherCount]) -> Finding:
+def judge_across_counts(found: Comparison, updates: Updates, others: Sequence[OtherCount]) -> Ruling:
     """For a script that resumes rightly on the first count, where its optimizers were given `updates`."""
     opening = f"{_differ(found)}. The script resumes rightly on one host count"
     for other in others:
         if evidence := _dependence(updates, other):
-            return Finding(
+            return Ruling(
                 "diverged",
                 f"{opening}, but its result depends on the count: undisturbed on {hosts(other.hosts)}, {evidence}. "
                 "Fix both scaling.global_batch and scaling.device_batch, and let no seed, rate or loss depend on the "
@@ -106,12 +104,12 @@ def judge_across_counts(found: Comparison, updates: Updates, others: Sequence[Ot
     elif max(found.scaled.values()) > _CEILING:
         problem = f"{yardstick} too. That is too much to tell rounding from a fault: drill fewer steps."
     else:
-        return Finding(
+        return Ruling(
             "close",
             f"The {found.tensors} tensors differ by at most {found.difference:.2g}, which is rounding: {yardstick} "
             "from the same first gradient, and the script resumes rightly on one host count.",
         )
-    return Finding("diverged", f"{opening}, but {problem} {_BY_HAND}")
+    return Ruling("diverged", f"{opening}, but {problem} {_BY_HAND}")
 
 
 def _dependence(updates: Updates, other: OtherCount) -> str | None:

@@ -19,9 +19,9 @@ def apart(rest, **others):
 
 def test_a_difference_like_an_undisturbed_runs_is_rounding():
     updates = UPDATES | {1: UpdateEvent(1, [0.0], [3.0, 4.001])}
-    finding = judge_across_counts(apart(2e-4), UPDATES, [OtherCount(2, apart(1e-4, c=0), updates)])
-    assert finding.verdict == "close"
-    assert "at most 0.0002, which is rounding: an undisturbed run on 2 hosts differs by 0.0001" in finding.reason
+    ruling = judge_across_counts(apart(2e-4), UPDATES, [OtherCount(2, apart(1e-4, c=0), updates)])
+    assert ruling.verdict == "close"
+    assert "at most 0.0002, which is rounding: an undisturbed run on 2 hosts differs by 0.0001" in ruling.reason
 
 
 @pytest.mark.parametrize(
@@ -39,10 +39,10 @@ def test_a_difference_like_an_undisturbed_runs_is_rounding():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_large_yardstick_excuses_no_fault(disturbed, undisturbed, updates, words):
-    finding = judge_across_counts(disturbed, UPDATES, [OtherCount(2, undisturbed, updates)])
-    assert finding.verdict == "diverged"
-    assert words in finding.reason
-    assert "the optimizer and the scheduler" not in finding.reason
+    ruling = judge_across_counts(disturbed, UPDATES, [OtherCount(2, undisturbed, updates)])
+    assert ruling.verdict == "diverged"
+    assert words in ruling.reason
+    assert "the optimizer and the scheduler" not in ruling.reason
 
 
 @pytest.mark.parametrize(("figure", "bound", "verdict"), [(2e-4, 1e-3, "close"), (1e-7, 0, "diverged")])
