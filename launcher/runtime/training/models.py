@@ -42,11 +42,17 @@ class WrappedModel:
         """
         known = wanted - set(map(id, self._frozen))
         if parameters := [each for each in self.synchronised if id(each) in known and each.requires_grad]:
+            # DDP insists on a gradient from these.
+            sparse = [layer.weight for layer in self.module.modules() if getattr(layer, "sparse", None) is True]
+            for each in sparse:
+                each.grad = torch.zeros_like(each).to_sparse(1)
             with torch.enable_grad():
                 zero = torch.stack([each.sum().float() * 0 for each in parameters]).sum()
                 self.replica.reducer.prepare_for_forward()
                 self.replica.reducer.prepare_for_backward([zero])
                 zero.backward()
+            for each in sparse:
+                each.grad = None
 
 
 def replicate(

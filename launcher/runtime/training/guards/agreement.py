@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from enum import IntEnum, auto
 from typing import Any
 
 import torch
@@ -13,25 +12,15 @@ from torch.optim import Optimizer
 from launcher.runtime.checkpoints.tensors.compound import is_sharded
 from launcher.runtime.checkpoints.tensors.tree import leaves
 from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.guards.updates import Optimizers
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.state.holders import TrainingState
 
 _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
-
-
-class _Verdict(IntEnum):
-    NOT_WRAPPED = auto()
-    FAULT = auto()
-    MAY_BE_MEANT = auto()
-
-
-_ADVICE = {
-    _Verdict.NOT_WRAPPED: "Nothing synchronises it: make it part of a model that goes through job.wrap.",
-    _Verdict.FAULT: (
-        "Call the model that job.wrap returned, and update it on every rank, after `for batch in step`, with settings "
-        "that all ranks share. If the script does so, a device has computed wrongly."
-    ),
-}
+_ADVICE = (
+    "Call the model that job.wrap returned, and update it on every rank, after `for batch in step`, with settings that "
+    "all ranks share. If the script does so, a device has computed wrongly. This state was not saved."
+)
 
 
 class ReplicasDiffer(RuntimeError):
@@ -44,20 +33,20 @@ class Agreement:
     Elsewhere it may be meant, as in an average that only rank 0 keeps, and gets a warning.
     """
 
-    def __init__(self, peers: Peers, state: TrainingState) -> None:
-        self._peers, self._state = peers, state
+    def __init__(self, peers: Peers, state: TrainingState, optimizers: Optimizers) -> None:
+        self._peers, self._state, self._optimizers = peers, state, optimizers
         self._warned: set[str] = set()
         self._start: dict[str, int | str] = {}
         self._synchronised = {id(each) for model in state.wrapped for each in model.synchronised}
         self._wrapped = {id(each) for model in state.wrapped for each in model.module.parameters()}
 
-    def begin(self, states: Mapping[str, Any], others: Mapping[str, torch.Tensor]) -> None:
-        """`others` are trained parameters that are in none of the state's models."""
-        trained, _ = self._gather(states, others)
+    def begin(self, states: Mapping[str, Any]) -> None:
+        trained, _ = self._gather(states, self._optimizers.other_parameters())
         self._start = fingerprints((path, each) for path, each in trained.items() if id(each) not in self._synchronised)
 
-    def check(self, step: int, states: Mapping[str, Any], others: Mapping[str, torch.Tensor]) -> None:
+    def check(self, step: int, states: Mapping[str, Any]) -> None:
         """Collective. Raises on all ranks, or on none."""
+        others = self._optimizers.other_parameters()
         trained, rest = self._gather(states, others)
         now = fingerprints((trained | rest).items())
         first, first_start = self._peers.from_first((now, self._start))
@@ -69,29 +58,26 @@ class Agreement:
             # A checkpoint would give every rank the first's, also where they were meant to differ.
             return now[path] != self._start.get(path) and (began_alike or (self._state.saved and path not in others))
 
-        def verdict(path: str) -> _Verdict:
-            if not is_fault(path):
-                return _Verdict.MAY_BE_MEANT
-            is_parameter = path in others or path in self._state.parameters
-            return _Verdict.NOT_WRAPPED if is_parameter and id(trained[path]) not in self._wrapped else _Verdict.FAULT
+        # An optimizer that only some ranks have is no replica.
+        unlike = [path for path in now if now[path] != first.get(path) and (path in first or path not in others)]
+        differing = self._peers.gather({path: (now[path], is_fault(path)) for path in unlike})
 
-        differing = self._peers.gather(
-            {path: (now[path], verdict(path)) for path in now if now[path] != first.get(path)}
-        )
-        verdicts: dict[str, _Verdict] = {}
-        for path, (_, found) in (item for each in differing for item in each.items()):
-            verdicts[path] = min(found, verdicts.get(path, found))
-        # An unwrapped parameter is named first: through a clipped norm it takes all others with it.
-        for path in sorted(verdicts, key=verdicts.__getitem__):
+        def problem(path: str) -> str:
             values = [each[path][0] if path in each else first.get(path) for each in differing]
-            problem = f"{path.lstrip('@')} differs between the ranks after step {step} ({_camps(values)})"
-            if verdicts[path] in _ADVICE:
-                more = sum(each in _ADVICE for each in verdicts.values()) - 1
-                problem += f", as do {more} other tensors" if more > 1 else ""
-                raise ReplicasDiffer(f"{problem}. {_ADVICE[verdicts[path]]} This state was not saved.")
+            return f"{path.lstrip('@')} differs between the ranks after step {step} ({_camps(values)})"
+
+        if faults := {path: None for each in differing for path, (_, fault) in each.items() if fault}:
+            # Through a clipped norm, such a parameter can move all others and yet come out alike itself.
+            loose = {id(each) for each in self._optimizers.own_parameters() if each.requires_grad} - self._wrapped
+            suspects = sorted((path for path in trained if id(trained[path]) in loose), key=lambda x: x not in faults)
+            named = next((path for path in suspects if path in faults), next(iter(faults)))
+            more = f", as do {len(faults) - 1} other tensors" if len(faults) > 2 else ""
+            cause = f"Nothing synchronises {suspects[0]}: put it in a model for job.wrap. " if suspects else ""
+            raise ReplicasDiffer(f"{problem(named)}{more}. {cause}{_ADVICE}")
+        for path in (path for each in differing for path in each):
             if (holder := path.partition("/")[0]) not in self._warned:
                 self._warned.add(holder)
-                self._peers.say(f"Warning: {problem}. Only rank 0's can be saved, and a resume gives it to every rank.")
+                self._peers.say(f"Warning: {problem(path)}. Only rank 0's can be saved, and a resume gives it to all.")
 
     def _gather(self, states: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters and optimizer state, and the rest."""

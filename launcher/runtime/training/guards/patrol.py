@@ -31,7 +31,7 @@ class Guards:
         self._peers, self._state = peers, state
         self.optimizers = Optimizers(state, objects)
         self.omissions = Omissions(state, objects, peers.say) if state and peers.rank == 0 else None
-        self._agreement = Agreement(peers, state) if peers.size > 1 else None
+        self._agreement = Agreement(peers, state, self.optimizers) if peers.size > 1 else None
         self._keys = {
             name: set(each.state_dict()) for name, each in state.holders.items() if isinstance(each, nn.Module)
         }
@@ -47,7 +47,7 @@ class Guards:
         self._resumed = resumed
         self._frozen = [each for each in self._state.parameters.values() if not each.requires_grad]
         if self._agreement:
-            self._agreement.begin(self._capture(), self.optimizers.other_parameters())
+            self._agreement.begin(self._capture())
 
     def before_update(self, optimizer: Optimizer, *, early: bool) -> None:
         """`early`: the step has micro-batches left."""
@@ -90,7 +90,7 @@ class Guards:
         """Collective. Gives the state that it has checked."""
         states = self._capture()
         if self._agreement:
-            self._agreement.check(step, states, self.optimizers.other_parameters())
+            self._agreement.check(step, states)
         if saver and self._steps == 1:
             self._check_round_trip(states, saver)
         if self.omissions and states and self.due:

@@ -49,12 +49,15 @@ class Optimizers:
 
     def all_parameters(self) -> Iterator[torch.Tensor]:
         yield from self._state.parameters.values()
+        yield from self.own_parameters()
+
+    def own_parameters(self) -> Iterator[torch.Tensor]:
         for optimizer in list(self._known.values()):
             yield from _parameters(optimizer)
 
     def other_parameters(self) -> dict[str, torch.Tensor]:
         """Those in none of the state's models, each under a name that the script would know."""
-        found = {id(each): each for each in self.all_parameters() if id(each) not in self._named}
+        found = {id(each): each for each in self.own_parameters() if id(each) not in self._named}
         if found.keys() - self._paths.keys():
             for module in list(self._modules.values()):
                 name = variable_for(module) or type(module).__name__
