@@ -24,7 +24,7 @@ from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
 from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
 from launcher.runtime.training.data.batches import Collate, load_batches
 from launcher.runtime.training.data.feed import Feed
-from launcher.runtime.training.data.order import Cursor
+from launcher.runtime.training.data.order import Cursor, PlannedStep
 from launcher.runtime.training.drill import Drill
 from launcher.runtime.training.guards.finite import LossGuard, check_weights
 from launcher.runtime.training.guards.patrol import Guards
@@ -100,9 +100,7 @@ class Loop:
             try:
                 for planned in islice(order.steps(start), end - start.step):
                     self._set_learning_rates(planned.start)
-                    known = self.guards.optimizers.all_parameters
-                    context = StepContext(planned, self.peers, self.feed, timed, self.state, known, self._before_update)
-                    self._context = context
+                    context = self._context = self._context_of(planned, timed)
                     self.step = planned.end.step
                     yield Step(context)
                     if self._conclude(context, meter, last=self.step == end) & (Action.STOP | Action.LEAVE):
@@ -148,16 +146,20 @@ class Loop:
         for schedule in self.state.schedules:
             schedule.apply(self._position(cursor))
 
+    def _context_of(self, planned: PlannedStep, batches: Iterator[Any]) -> StepContext:
+        known, position = self.guards.optimizers.all_parameters, self._position(planned.start)
+        return StepContext(planned, self.peers, self.feed, batches, self.state, known, self._before_update, position)
+
     def _before_update(self, optimizer: Optimizer) -> None:
         if context := self._context:
-            self.state.take_in_new_groups(self._position(context.planned.start))
+            self.state.take_in_new_groups(context.position)
             self.guards.before_update(optimizer, early=bool(context.waiting) and context.own_loss is not None)
 
     def _conclude(self, context: StepContext, meter: ThroughputMeter, *, last: bool) -> Action:
         saver, planned = self._saver, context.planned
         self._cursor = planned.end
         context.finish()
-        self.state.take_in_new_groups(self._position(planned.start))
+        self.state.take_in_new_groups(context.position)
         if saver:
             self.state.gradients.after_step(watched=context.own_loss is not None, applied=self.guards.has_updated)
         if self.guards.after_step():

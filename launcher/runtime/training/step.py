@@ -30,6 +30,7 @@ class StepContext:
     state: TrainingState
     parameters: Callable[[], Iterator[torch.Tensor]]  # all that are known to be trained
     before_update: Callable[[Optimizer], None]
+    position: int  # on the LR's curve
 
     def __post_init__(self) -> None:
         self.waiting = self.feed.mine(self.planned)
@@ -82,6 +83,7 @@ class Step:
         context = self._context
         if not context.waiting:
             raise RuntimeError("a step gives its micro-batches once. Make every pass inside one `for batch in step`.")
+        context.state.take_in_new_groups(context.position)
         while context.waiting:
             places, batch = context.waiting.pop(0), next(context.batches)
             self.samples, self._weighed = len(places or ()), False
