@@ -1,13 +1,16 @@
 """Runs a script as real gloo ranks. They fork from a server that has torch loaded, so each starts in milliseconds."""
 
+import itertools
 import json
 import multiprocessing
 import os
+import random
 import runpy
 import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.contract.layout import Layout
@@ -25,10 +28,15 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
+# Below those that the kernel hands out, one of which another test's ranks could take before ours listen.
+_PORTS = itertools.cycle(random.Random(os.getpid()).sample(range(15000, 32000), 17000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", next(_PORTS)))
+            return probe.getsockname()[1]
 
 
 class Attempt:
