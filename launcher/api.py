@@ -39,7 +39,7 @@ class Job:
 
     def stop(self) -> Status:
         """Asks the job to save and stop. Does not block, and is safe to repeat."""
-        return self._run.latest(certain=True).stop()
+        return self._run.stop().status()
 
     def logs(
         self,

@@ -90,7 +90,7 @@ def stop(
     """Ask a job to save and stop."""
     from launcher.cli import render
 
-    render.status(find(job, region, profile).latest(certain=True).stop(), as_json)
+    render.status(find(job, region, profile).stop().status(), as_json)
 
 
 def fetch(

@@ -13,13 +13,18 @@ def was_refused(status: Status) -> bool:
 
 def waiting_since(status: Status) -> float | None:
     """When the wait for hosts began that the job is in, or was stopped in: at the start, or at an interruption."""
-    ending = (*_ENDINGS, status.phase) if status.has_ended else ()
+    ending = (*_ENDINGS, status.phase) if status.has_ended else ("Stopping",)
     since = None
     for phase in (each for each in status.phases if each.name not in ending):
         # Starting also covers setting up hosts that have been found.
         waits = phase.name in _WAITING and not phase.message.startswith("Preparing the instances")
         since = (since or phase.started) if waits else None
     return since
+
+
+def lacks_hosts(status: Status) -> bool:
+    """Whether it waits for hosts, or ended without them. Only from such a job does a run fall back."""
+    return was_refused(status) or waiting_since(status) is not None
 
 
 def shortage(status: Status, *, may_give_up: bool) -> str | None:

@@ -65,10 +65,10 @@ class TrainingJob(Log):
         return self.status()
 
     def stop(self) -> Status:
-        """Asks the job to save and stop. Does not block, and is safe to repeat."""
+        """Asks this job to save and stop. Does not block, and is safe to repeat. `Run.stop` ends its run too."""
         if self.describe().status == "InProgress":
             self.request_stop()
-        return self.status()
+        return self.describe()
 
     def fetch(self, folder: str | Path) -> list[Path]:
         """Unpacks the artifacts into `folder`/model and `folder`/output, and returns those that exist."""
@@ -100,6 +100,13 @@ class TrainingJob(Log):
 
             return for_record(choices(respec(record.spec)))
         return record.choices if record else []
+
+    def forbid_fallback(self) -> None:
+        """Tells every client, attached now or later, that the run is to go no further than this job."""
+        return
+
+    def fallback_is_forbidden(self) -> bool:
+        return False
 
     def metric_regexes(self) -> dict[str, str]:
         return self.record.spec.get("metrics", {}) if self.record else {}

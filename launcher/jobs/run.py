@@ -3,11 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
-from launcher.aws.errors import NoAccess
-from launcher.errors import LaunchError, NoSuchJob
+from launcher.aws.errors import AwsError, NoAccess
+from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs import capacity
 from launcher.jobs.backend import Backend
 from launcher.jobs.job import TrainingJob
@@ -36,11 +35,14 @@ def successor(job: TrainingJob, *, patient: bool = False) -> TrainingJob | None:
     """The job that the run fell back to from this one. `patient` gives an attached client a moment to start it."""
     if (status := job.describe()).status not in ("Stopped", "Failed"):
         return None
-    names = {}
-    # Stopping and reading need no record, so one that cannot be read does not hold them up.
-    with suppress(LaunchError, OSError):
+    try:
         names = later_choices(job)
-    expected = patient and names and (capacity.was_refused(status) or capacity.waiting_since(status))
+    except (LaunchError, OSError) as error:
+        if capacity.lacks_hosts(status):
+            raise ServiceError(f"the fallback list of {job.name} cannot be read: {error}") from error
+        # Stopping and reading need no record, so one that cannot be read does not hold them up.
+        return None
+    expected = patient and names and capacity.lacks_hosts(status)
     deadline = min(status.ended or 0, time.time()) + HANDOVER_SECONDS if expected else 0
     if (seconds := deadline - time.time()) > 0:
         log.info("Waiting up to %.0f s to see whether the run goes on to its next choice.", seconds)
@@ -90,6 +92,27 @@ class Run(Log):
         """Wherever the run has got to, so that the name which `submit` printed is enough to stop the bill."""
         return list(self.jobs(certain=certain))[-1]
 
+    def stop(self) -> TrainingJob:
+        """Asks the newest job to save and stop, and ends the walk. Returns that job. Safe to repeat.
+
+        This forbids the fallback and then looks for a next job, while `wait` starts that job and then looks whether
+        it was forbidden. So however the two cross, at least one of them sees the other.
+        """
+        for job in self.jobs(certain=True):
+            status, unheard = job.stop(), None
+            try:
+                if status.status != "Completed":
+                    job.forbid_fallback()
+            except LaunchError as error:
+                unheard = error
+        if unheard and capacity.lacks_hosts(status):
+            message = f"{job.name} is {status.status}, but a fallback list may go on to its next choice: {unheard}"
+            # Someone who may stop jobs need not be allowed to use the bucket.
+            if not (isinstance(unheard, AwsError) and unheard.denied):
+                raise ServiceError(message) from unheard
+            log.warning("%s", message)
+        return job
+
     def wait(self, on_change: Callable[[Status], None] | None = None) -> TrainingJob:
         """Blocks until the run has ended, moving on where a choice finds no capacity. Returns its last job."""
         job, seen = self.job, None
@@ -101,6 +124,9 @@ class Run(Log):
                 following = self.backend.fall_back(job, status)
             if not following:
                 return job
+            if job.fallback_is_forbidden():
+                log.info("The run was stopped as %s started, so that is stopped too.", following.name)
+                Run(self.backend, following).stop()
             job = following
 
     def lines(self, *, follow: bool = False, since: float | None = None, host: str | None = None) -> Iterator[LogLine]:

@@ -9,7 +9,6 @@ from launcher.backends.sagemaker.draft import announce
 from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.resume import continuing
-from launcher.contract.layout import RECORD_CHANNEL
 from launcher.contract.record import JobRecord
 from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.jobs import capacity
@@ -20,6 +19,7 @@ from launcher.units import format_duration
 
 log = logging.getLogger(__name__)
 
+_NOTE_FILE = "fallback.json"
 _STOP_NOTE = b'{"format": 1, "stopped_for": "capacity"}'
 # A job that ends later than this after the note was not stopped by whoever wrote it.
 _STOP_SECONDS = 900
@@ -31,7 +31,7 @@ def fall_back(job: SageMakerJob, record: JobRecord, status: Status) -> SageMaker
     if status.status == "InProgress" and limit and since and time.time() - since > limit:
         log.info("%s found no capacity in %s, so it is being stopped.", job.name, format_duration(limit))
         # The note comes first: it tells a later client that this stop was not the user's.
-        Objects(job.account, record.spec["aws"].get("kms_key")).write(_note_uri(job), _STOP_NOTE)
+        Objects(job.account, record.spec["aws"].get("kms_key")).write(job.beside_record(_NOTE_FILE), _STOP_NOTE)
         job.request_stop()
     if not _lacked_capacity(job, status):
         return None
@@ -39,10 +39,6 @@ def fall_back(job: SageMakerJob, record: JobRecord, status: Status) -> SageMaker
         remember(started.name, job.account.region, job.account.profile)
         return job.sibling(started.name)
     return _next_job(job, record)
-
-
-def _note_uri(job: SageMakerJob) -> str:
-    return f"{str(job.channel_uri(RECORD_CHANNEL)).rpartition('/')[0]}/fallback.json"
 
 
 def _lacked_capacity(job: SageMakerJob, status: Status) -> bool:
@@ -56,7 +52,7 @@ def _lacked_capacity(job: SageMakerJob, status: Status) -> bool:
     if since and limit and (status.ended or 0) - since >= limit:
         return True
     with tolerating(*DENIED):
-        note = Objects(job.account).read(_note_uri(job))
+        note = Objects(job.account).read(job.beside_record(_NOTE_FILE))
         return bool(note and (status.ended or 0) - note.modified < _STOP_SECONDS)
     return False
 
@@ -65,6 +61,9 @@ def _next_job(job: SageMakerJob, record: JobRecord) -> SageMakerJob | None:
     spec, names = respec(record.spec), later_choices(job)
     spent = _spent(job) if names and spec.resources.max_cost else 0.0
     for choice, name in names.items():
+        if job.fallback_is_forbidden():
+            log.info("The run was stopped, so it ends with %s. `launch resume` starts the list again.", job.name)
+            return None
         log.info("%s found no capacity. Falling back to choice %d of %d.", job.name, choice + 1, len(job.choices))
         draft = continuing(job, record, spec, name, choice).with_context(spent=spent)
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.aws.account import Account
-from launcher.aws.errors import AwsError, NoAccess, translated
+from launcher.aws.errors import DENIED, AwsError, NoAccess, tolerating, translated
 from launcher.aws.objects import AccountStore, Objects
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.prices import hourly_prices
@@ -26,6 +26,7 @@ from launcher.jobs.status import Phase, Status
 from launcher.plan.names import JOB_NAME
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.5, 10.0
+_STOP_FILE = "stop.json"
 
 
 class SageMakerJob(TrainingJob):
@@ -47,6 +48,10 @@ class SageMakerJob(TrainingJob):
     def channel_uri(self, name: str) -> str | None:
         sources = {each["ChannelName"]: each["DataSource"] for each in self.description.get("InputDataConfig", [])}
         return sources.get(name, {}).get("S3DataSource", {}).get("S3Uri")
+
+    def beside_record(self, file: str) -> str:
+        """Where clients leave word for each other about this job."""
+        return f"{str(self.channel_uri(RECORD_CHANNEL)).rpartition('/')[0]}/{file}"
 
     def fetch(self, folder: str | Path) -> list[Path]:
         with translated("s3:GetObject"):
@@ -151,6 +156,15 @@ class SageMakerJob(TrainingJob):
         except AwsError:
             if self.describe().status == "InProgress":
                 raise
+
+    def forbid_fallback(self) -> None:
+        if (record := self.record) and record.choice + 1 < len(self.choices):
+            Objects(self.account, record.spec["aws"].get("kms_key")).write(
+                self.beside_record(_STOP_FILE), b'{"format": 1}'
+            )
+
+    def fallback_is_forbidden(self) -> bool:
+        return self._objects.head(self.beside_record(_STOP_FILE)) is not None
 
     def artifact_uri(self, kind: Artifact) -> str:
         root = self.description["OutputDataConfig"]["S3OutputPath"].rstrip("/")
