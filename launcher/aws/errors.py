@@ -29,6 +29,8 @@ _SIGN_IN = "Sign in again (`aws sso login` or `aws configure`), or choose anothe
 class AwsError(ServiceError):
     """AWS answered, and refused. `code` and `reason` are its own words."""
 
+    may_have_acted = False  # after a server error, or where an earlier attempt's reply may have been lost
+
     def __init__(self, message: str, code: str = "", reason: str = "") -> None:
         super().__init__(message)
         self.code = code
@@ -69,7 +71,11 @@ def translated(action: str, region: str | None = None, parameters: Mapping[str, 
     try:
         yield
     except exceptions.ClientError as error:
-        raise _refusal(error.response.get("Error", {}), action, region, parameters or {}) from error
+        refusal = _refusal(error.response.get("Error", {}), action, region, parameters or {})
+        if isinstance(refusal, AwsError):
+            reply = error.response.get("ResponseMetadata", {})
+            refusal.may_have_acted = reply.get("HTTPStatusCode", 0) >= 500 or reply.get("RetryAttempts", 0) > 0
+        raise refusal from error
     except exceptions.NoCredentialsError as error:
         raise NotSetUp(
             "found no AWS credentials. Run `aws configure` or `aws sso login`, or pass --profile. "

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from launcher.aws.account import Account
 from launcher.aws.objects import Objects
-from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.ownership import Claim
 from launcher.backends.sagemaker.preflight import check_before_submit
@@ -95,9 +94,7 @@ class Draft:
         """The bundle is in S3 by now. `send` makes the call in boto3's place."""
         for each in self.inputs:
             each.upload(self.objects, on_upload)
-        job = create_job(self.objects, plan, claim, repeatable=repeatable, send=send)
-        remember(job.name, self.account.region, self.account.profile)
-        return job
+        return create_job(self.objects, plan, claim, repeatable=repeatable, send=send)
 
 
 def announce(plan: Plan) -> None:

@@ -70,6 +70,10 @@ def _next_job(job: SageMakerJob, record: JobRecord) -> SageMakerJob | None:
             plan = draft.plan()
             announce(plan)
             return draft.start(plan, draft.check(plan), repeatable=True)
+        except KeyboardInterrupt as interrupt:
+            for doubt in getattr(interrupt, "__notes__", ()):
+                log.warning("%s", doubt)
+            raise
         except SpecError as error:
             log.warning("%s", error)
         except UsageError:

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.aws.account import Account
-from launcher.aws.errors import DENIED, AwsError, NoAccess, tolerating, translated
+from launcher.aws.errors import DENIED, AwsError, tolerating, translated
 from launcher.aws.objects import AccountStore, Objects
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.prices import hourly_prices
 from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.layout import RECORD_CHANNEL, decode_hyperparameter
 from launcher.contract.record import JobRecord, RecordError
-from launcher.errors import LaunchError, NoSuchJob
+from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.job import Artifact, TrainingJob
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
@@ -37,6 +37,7 @@ class SageMakerJob(TrainingJob):
         self.account = account
         self._objects = Objects(account)
         self._latest: dict[str, Any] | None = None
+        self.is_known_to_run = False  # as of the last that AWS said
         self._attached_at = time.monotonic()
         self.poll_seconds = _QUICKEST_POLL
 
@@ -61,14 +62,15 @@ class SageMakerJob(TrainingJob):
         absent = NoSuchJob(f"no job is named {self.name} in {self.account.region}. See `launch list`.")
         if not JOB_NAME.fullmatch(self.name):
             raise absent
-        try:
-            with self._saying_how_to_reattach():
+        with self._saying_how_to_reattach():
+            try:
                 self._latest = self.account.client("sagemaker").describe_training_job(TrainingJobName=self.name)
-        except AwsError as error:
-            # The model says ResourceNotFound, and the service ValidationException.
-            if error.absent or error.code == "ValidationException":
-                raise absent from None
-            raise
+            except AwsError as error:
+                # The model says ResourceNotFound, and the service ValidationException.
+                if error.absent or error.code == "ValidationException":
+                    raise absent from None
+                raise
+        self.is_known_to_run = self._latest["TrainingJobStatus"] == "InProgress"
         # A long watch slows down, as the rate limit is the whole account's.
         self.poll_seconds = min(max((time.monotonic() - self._attached_at) / 20, _QUICKEST_POLL), _SLOWEST_POLL)
         return self._latest
@@ -77,12 +79,12 @@ class SageMakerJob(TrainingJob):
     def _saying_how_to_reattach(self) -> Iterator[None]:
         try:
             yield
-        except NoAccess as error:
-            if not self._latest or self._latest["TrainingJobStatus"] != "InProgress" or self.name in str(error):
-                raise
-            raise NoAccess(
-                f"{error}\nThe job still runs. Reattach with `launch logs -f {self.name}` or `launch wait {self.name}`."
-            ) from error
+        except ServiceError as error:
+            # Told only to try again, the user or a CI step would pay for a second job.
+            advice = f"The job still runs. Reattach with `launch logs -f {self.name}` or `launch wait {self.name}`."
+            if self.is_known_to_run and advice not in str(error):
+                error.args = (f"{error}\n{advice}",)
+            raise
 
     def describe(self) -> Status:
         return status_from(self._refresh())

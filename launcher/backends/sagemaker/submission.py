@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from launcher.aws.errors import AwsError
 from launcher.aws.objects import Objects
+from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.ownership import Claim
 from launcher.errors import LaunchError, ServiceError
@@ -22,33 +24,47 @@ def create_job(
         objects.write(plan.record_uri, record)
     elif not objects.swap(plan.record_uri, record, None):
         raise LaunchError(f"another job has just taken the name {plan.name}. Submit again.")
+    claim.take()
     try:
-        claim.take()
-        if send:
-            send()
-        else:
-            objects.account.client("sagemaker").create_training_job(**plan.request)
-    except AwsError as error:
-        # A retry after a lost reply is refused on account of our own job: for its name, or for the quota it uses.
-        if error.code == "ResourceInUse" or _exists(job):
-            return job
-        claim.release()
+        _send(job, send or partial(objects.account.client("sagemaker").create_training_job, **plan.request), claim)
+        _remember(job)
+    except KeyboardInterrupt as interrupt:
+        # The request may still be on its way, so AWS's word that there is no such job would prove nothing.
+        interrupt.add_note(_in_doubt(job))
         raise
-    except BaseException as error:
-        exists = _exists(job)
+    job.is_known_to_run = True
+    return job
+
+
+def _send(job: SageMakerJob, send: Callable[[], object], claim: Claim) -> None:
+    """Returns if the job exists. Gives the prefix back only if it surely does not."""
+    try:
+        send()
+    except Exception as error:
+        # A retry after a lost reply is refused on account of our own job: for its name, or for the quota it uses.
+        exists = (isinstance(error, AwsError) and error.code == "ResourceInUse") or _exists(job)
         if exists and isinstance(error, ServiceError):
-            return job
-        if exists is False:
+            return
+        if exists is False or (isinstance(error, AwsError) and not error.may_have_acted):
             claim.release()
         elif isinstance(error, ServiceError):
-            raise ServiceError(f"{error}\nThe job may have been created: see `launch status {job.name}`.") from error
+            raise ServiceError(f"{error}\n{_in_doubt(job)}") from error
         else:
-            error.add_note(f"The job may have been created: see `launch status {job.name}`.")
+            error.add_note(_in_doubt(job))
         raise
-    return job
 
 
 def _exists(job: SageMakerJob) -> bool | None:
     with suppress(ServiceError):
         return job.exists()
     return None
+
+
+def _in_doubt(job: SageMakerJob) -> str:
+    # Or `launch stop last` would stop an older job, and the name would be looked for in the default region.
+    _remember(job)
+    return f"The job may have been created: see `launch status {job.name}`."
+
+
+def _remember(job: SageMakerJob) -> None:
+    remember(job.name, job.account.region, job.account.profile)

@@ -14,7 +14,6 @@ from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
 
 from launcher.backends.sagemaker.draft import Draft
-from launcher.backends.sagemaker.history import remember
 from launcher.backends.sagemaker.ownership import Claim
 from launcher.backends.sagemaker.sdk.arguments import channels
 from launcher.backends.sagemaker.submission import create_job
@@ -69,9 +68,7 @@ class PyTorch(sagemaker.pytorch.PyTorch):
         start = partial(super().fit, every, wait=False, job_name=plan.name, experiment_config=experiment_config)
         if in_pipeline:
             return start()
-        account = self._draft.account
         create_job(self._draft.objects, plan, claim, repeatable=False, send=start)
-        remember(plan.name, account.region, account.profile)
         if wait:
             self.latest_training_job.wait(logs=logs)
         return None
