@@ -21,7 +21,7 @@ def watch_job(job: TrainingJob) -> None:
     """Redraws on a terminal; elsewhere prints each change. Returns when the job has ended."""
     console, shown = Console(stderr=True), None
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        while not (status := job.status()).has_ended:
+        while not (status := job.status(quick=True)).has_ended:
             progress = None
             # While it waits for new hosts, the last pace and ETA are no longer true.
             if status.phase == "Training":

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
 
 from launcher.contract.lines import parse_metrics
 from launcher.jobs.logs import LogLine
@@ -31,6 +30,6 @@ class MetricReader:
 def last_values(newest_first: Iterable[LogLine], regexes: Mapping[str, str]) -> dict[str, float]:
     reader = MetricReader(regexes)
     last: dict[str, float] = {}
-    for line in islice(newest_first, RECENT_LINES):
+    for line in newest_first:
         last = reader.read(line.text)[1] | last
     return dict(sorted(last.items()))
