@@ -31,7 +31,7 @@ class Job:
 
     def status(self) -> Status:
         """The state now, with the last metrics and the last stored checkpoint. Does not block."""
-        return self._run.job.status()
+        return self._run.job.status(quick=True)
 
     def wait(self, on_change: Callable[[Status], None] | None = None) -> Status:
         """Blocks until the job has ended. `on_change` is told each new phase."""
@@ -39,7 +39,7 @@ class Job:
 
     def stop(self) -> Status:
         """Asks the job to save and stop. Does not block, and is safe to repeat."""
-        return self._run.stop().status()
+        return self._run.stop().status(quick=True)
 
     def logs(
         self,

@@ -46,7 +46,7 @@ def status(
 
         for each in run.jobs(patient=True):
             watch_job(each)
-    render.status(run.latest().status(), as_json)
+    render.status(run.latest().status(quick=True), as_json)
 
 
 def list_jobs(
@@ -90,7 +90,7 @@ def stop(
     """Ask a job to save and stop."""
     from launcher.cli import render
 
-    render.status(find(job, region, profile).stop().status(), as_json)
+    render.status(find(job, region, profile).stop().status(quick=True), as_json)
 
 
 def fetch(

@@ -69,12 +69,13 @@ def sweep(
         try:
             trials = sweeping.run_trials(trials, SageMakerBackend(account), parallel, stop)
         except KeyboardInterrupt:
+            stop.set()
             say("\nThe jobs that have started still run: see `launch list`. The same command picks the sweep up again.")
             raise
     metric, trials = (metric, trials) if dry_run else sweeping.ranked(trials, metric, maximize)
     _render(trials, metric, total, as_json)
     if error := next((trial.error for trial in trials if trial.error), None):
-        say("The sweep was cut short. The same command picks it up again.")
+        say("The sweep is incomplete. The same command picks it up again.")
         raise error
     if failed := [trial.status.name for trial in trials if trial.status and trial.status.status == "Failed"]:
         say(f"\nSee what to change: launch why {failed[0]}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
@@ -17,8 +19,10 @@ from launcher.contract.record import CapacityChoice, JobRecord
 from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.artifacts import make_results_folder, unpack
 from launcher.jobs.logs import Log
-from launcher.jobs.metrics import last_values
+from launcher.jobs.metrics import RECENT_LINES, last_values
 from launcher.jobs.status import BackendName, Status
+
+log = logging.getLogger(__name__)
 
 Artifact = Literal["model", "output"]
 
@@ -29,6 +33,7 @@ class TrainingJob(Log):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._said: set[str] = set()
 
     def exists(self) -> bool:
         try:
@@ -37,18 +42,37 @@ class TrainingJob(Log):
             return False
         return True
 
-    def status(self) -> Status:
-        """The state now, with the last metrics and the last stored checkpoint. Does not block."""
+    def status(self, *, quick: bool = False) -> Status:
+        """The state now, with the last metrics and the last stored checkpoint. Does not wait for the job.
+
+        A result is read from the whole log. If the job still runs, or it must be `quick`, only the log's end is read.
+        """
         status = self.priced(self.describe())
-        try:
-            logged = last_values(self.lines_backwards(), self.metric_regexes())
-            status = replace(status, metrics=status.metrics | logged)
+        with self._doing_without(f"the metrics of {self.name} are not known"):
+            lines = self.lines_backwards()
+            limit = None if status.has_ended and not quick else RECENT_LINES
+            status = replace(status, metrics=status.metrics | last_values(islice(lines, limit), self.metric_regexes()))
+            if next(lines, None):
+                notice = f"The metrics of {self.name} are from its last {limit:,} lines. `launch metrics` reads all."
+                self._say_once(logging.INFO, notice)
+        with self._doing_without(f"the checkpoints of {self.name} are not known"):
             if stored := self.checkpoints():
                 status = replace(status, checkpoint_step=stored[-1].step, checkpoint_time=stored[-1].time)
-        except ServiceError:
-            # Someone who may see a job but not its logs or its bucket still gets its state.
-            pass
         return status
+
+    @contextmanager
+    def _doing_without(self, consequence: str) -> Iterator[None]:
+        """Someone who can see a job but not its logs or its bucket still gets its state."""
+        try:
+            yield
+        except ServiceError as error:
+            self._say_once(logging.WARNING, f"{consequence}: {error}")
+
+    def _say_once(self, level: int, text: str) -> None:
+        """A watcher asks for the status every few seconds."""
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, "%s", text)
 
     def poll(self) -> Iterator[Status]:
         """What `describe` says, again and again, up to the job's end."""

@@ -58,7 +58,9 @@ def _completed(name: str, account: Account, here: list[str], sent: dict[str, Sub
                 message = f"no local job is named {name}, and SageMaker was not asked: {error}{_job_meant(name)}"
                 raise NoSuchJob(message) from None
             if not matches:
-                raise
+                unknown = f"no local job is named {name}, and SageMaker could not be asked: {error}{_job_meant(name)}"
+                raise ServiceError(unknown) from error
+            log.warning("%s is looked for only among the jobs started from this machine: %s", name, error)
             listed = set()
         matches = {name} if name in listed else matches | listed
     if not matches:

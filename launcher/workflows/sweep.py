@@ -11,18 +11,20 @@ import math
 import re
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from launcher.aws.account import Account
+from launcher.aws.errors import AwsError
 from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.backends.sagemaker.prices import hourly_prices
-from launcher.errors import LaunchError, ServiceError, SpecError, UsageError
+from launcher.errors import LaunchError, SpecError, UsageError
 from launcher.jobs.backend import Backend
-from launcher.jobs.run import Run
+from launcher.jobs.job import TrainingJob
+from launcher.jobs.metrics import last_values
+from launcher.jobs.run import Run, lineage
 from launcher.jobs.status import Status
 from launcher.packaging.bundle import Bundle, pack
 from launcher.packaging.review import review
@@ -55,7 +57,7 @@ class Trial:
     key: str
     worst_case: float | None
     status: Status | None = None
-    error: LaunchError | OSError | None = None
+    error: Exception | None = None
 
     @property
     def name(self) -> str:
@@ -145,11 +147,17 @@ def other_sweeps(trials: Sequence[Trial], account: Account) -> list[str]:
     """The jobs that still run on SageMaker for a sweep of the same name, but of other code or settings."""
     ours = {trial.name for trial in trials}
     base = without_suffix(trials[0].name)
-    with suppress(ServiceError):
+    try:
         backend = SageMakerBackend(account.for_spec(trials[0].spec))
         running = backend.list_jobs(contains=f"{base}-k", status="InProgress")
-        return [job.name for job in running if job.name not in ours and without_suffix(job.name) == base]
-    return []
+        others = [
+            backend.find(job.name) for job in running if job.name not in ours and without_suffix(job.name) == base
+        ]
+        # A trial that has fallen back runs under another name.
+        return [job.name for job in others if not (job.record and job.record.run in ours)]
+    except LaunchError as error:
+        log.warning("cannot tell whether an earlier sweep's jobs still run: %s", error)
+        return []
 
 
 def _with_own_prefix(spec: JobSpec, key: str) -> JobSpec:
@@ -176,13 +184,18 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
                 # A finished trial needs none of what it once looked up, which may be gone by now.
                 job = backend.pick_up(trial.spec, trial.key)
                 job = job or backend.start(looked_up(trial.spec, backend), trial.bundle, trial.key)
-                status = Run(backend, job).wait().status()
-                results[index] = replace(trial, status=status)
+                job = Run(backend, job).wait()
+                trial = replace(trial, status=(status := job.describe()))
                 log.info("%s: %s", status.name, status.status)
-            except (LaunchError, OSError) as error:
-                results[index] = replace(trial, error=error)
-                # Its job may still run, so starting another could break the cap.
-                stop.set()
+                trial = replace(trial, status=_outcome(job))
+            except Exception as error:
+                trial = replace(trial, error=error)
+                # Now, because the other jobs may take hours yet.
+                log.warning("%s: %s", trial.name, error if isinstance(error, LaunchError | OSError) else repr(error))
+                if not trial.status:
+                    # Its job may still run, so starting another could break the cap.
+                    stop.set()
+            results[index] = trial
 
     # Daemons, so that Ctrl-C can leave jobs on SageMaker running.
     workers = [threading.Thread(target=work, daemon=True) for _ in range(min(parallel, len(trials)))]
@@ -191,6 +204,23 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
     for worker in workers:
         worker.join()
     return results
+
+
+def _outcome(last: TrainingJob) -> Status:
+    """With the metrics and the cost of the whole run: its last job may have done only the last few steps."""
+    jobs = lineage(last)
+    statuses = [job.priced(job.describe()) for job in jobs]
+    metrics = {name: value for status in statuses for name, value in status.metrics.items()}
+    try:
+        lines = chain.from_iterable(job.lines_backwards() for job in reversed(jobs))
+        metrics |= last_values(lines, last.metric_regexes())
+    except AwsError as error:
+        if not error.denied:
+            raise
+        log.warning("%s is ranked by the metrics that SageMaker reports: %s", last.name, error)
+    costs = [status.cost for status in statuses if status.billable_seconds]
+    cost = sum(filter(None, costs)) if costs and None not in costs else None
+    return replace(statuses[-1], metrics=metrics, cost=cost)
 
 
 def ranked(trials: Sequence[Trial], metric: str | None, maximize: bool | None) -> tuple[str | None, list[Trial]]:

@@ -1,14 +1,17 @@
 import json
 import subprocess
+import threading
 
 import pytest
 
+from launcher.aws.account import Account
 from launcher.backends.local.folder import JobFolder
 from launcher.backends.local.job import local_names
+from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.errors import UsageError
 from launcher.jobs.status import Status
-from launcher.workflows.sweep import Trial, parse_grid, ranked
-from tests.support.cloud import PLAIN
+from launcher.workflows.sweep import Trial, other_sweeps, parse_grid, plan_trials, ranked, run_trials
+from tests.support.cloud import PLAIN, run_of
 from tests.support.command import LAUNCH, launch, launch_json, write_project
 from tests.support.local_runs import launching, plain_project, printed, run, until
 
@@ -141,3 +144,73 @@ def test_the_default_ranking_prefers_held_out_scores_and_knows_their_direction(n
     statuses = [Status("job", "local", "Completed", metrics=dict.fromkeys(names.split(), value)) for value in (1, 2)]
     chosen, order = ranked([Trial({}, None, None, "", None, status) for status in statuses], None, None)
     assert (chosen, order[0].status.metrics[chosen]) == (metric, best)
+
+
+@pytest.mark.job
+def test_a_local_sweep_ranks_by_an_evaluation_that_is_far_from_the_end_of_the_log(tmp_path):
+    script = """
+        import os
+        print(f"metrics: step=1 val_accuracy={os.environ['X']}")
+        print(f"metrics: step=2 train_loss={os.environ['X']}\\n" * 10_001)
+    """
+    result = launch_json(
+        "sweep", plain_project(tmp_path, script), "--local", "--engine", "process", "--grid", "env.X=1,2"
+    )
+    assert (result["metric"], result["jobs"][0]["settings"]) == ("val_accuracy", {"env.X": "2"})
+
+
+def trials_of(folder, values, spec=""):
+    return plan_trials(write_project(folder, PLAIN + spec), [f"env.X={values}"], (), Account(), local=False)
+
+
+def started(trial):
+    return SageMakerBackend(Account()).start(trial.spec, trial.bundle, trial.key)
+
+
+def swept(trials):
+    return run_trials(trials, SageMakerBackend(Account()), 1, threading.Event())
+
+
+def test_a_trial_on_sagemaker_has_the_metrics_and_the_cost_of_its_whole_run(inert, tmp_path):
+    spec = "spot: true\nresources: {hourly_price: 3600, wait: 0.1s, fallback: [{spot: false}]}"
+    [trial] = trials_of(tmp_path, "1", spec)
+    first = inert.job(started(trial).name)
+    first.wait_for_phase("Training")
+    first.training_seconds = 1000
+    for line in ["metrics: step=1 val_accuracy=0.5", *["metrics: step=2 train_loss=1"] * 10_001]:
+        inert.logs.write(f"{first.name}/algo-1-1700000000", line)
+    inert.training.no_capacity(spot=True)
+    first.interrupt()
+
+    def finish(status):
+        if status.phase == "Training":
+            assert other_sweeps([trial], Account()) == []
+            inert.job(status.name).end()
+
+    last = run_of(started(trial)).wait(finish)
+    [result] = swept([trial])
+    assert result.status.metrics == {"val_accuracy": 0.5, "train_loss": 1}
+    assert result.status.cost == pytest.approx(first.describe()["BillableTimeInSeconds"] + last.status().cost)
+
+
+def test_a_log_that_cannot_be_read_is_the_trials_error_and_the_others_go_on(inert, tmp_path, caplog):
+    trials = trials_of(tmp_path, "1,2")
+    for trial in trials:
+        inert.job(started(trial).name).end()
+    inert.throttle("logs:*", times=10)
+    results = swept(trials)
+    assert [(each.status.status, bool(each.error)) for each in results] == [("Completed", True), ("Completed", False)]
+    assert f"{trials[0].name}: AWS kept throttling" in caplog.text
+
+
+def test_any_error_in_a_worker_is_said_and_ends_the_sweep(inert, tmp_path, caplog):
+    inert.reply("sagemaker:DescribeTrainingJob", {})
+    results = swept(trials_of(tmp_path, "1,2"))
+    assert [type(each.error) for each in results] == [KeyError, type(None)]
+    assert f"{results[0].name}: KeyError" in caplog.text
+
+
+def test_a_sweep_says_when_it_cannot_look_for_earlier_ones(inert, tmp_path, caplog):
+    inert.throttle("sagemaker:ListTrainingJobs", times=None)
+    assert other_sweeps(trials_of(tmp_path, "1"), Account()) == []
+    assert "cannot tell whether an earlier sweep" in caplog.text

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -96,10 +97,14 @@ class SageMakerJob(TrainingJob):
         if len(self.description["ResourceConfig"].get("InstanceGroups", [])) > 1:
             return status
         price = None
-        with suppress(LaunchError):
-            resources = self.record.spec["resources"] if self.record else {}
-            if resources.get("instance_type") == status.instance_type:
-                price = resources.get("hourly_price")
+        try:
+            with tolerating(*DENIED):
+                resources = self.record.spec["resources"] if self.record else {}
+                if resources.get("instance_type") == status.instance_type:
+                    price = resources.get("hourly_price")
+        except LaunchError as error:
+            self._say_once(logging.WARNING, f"the cost of {self.name} is not known: {error}")
+            return status
         price = price or hourly_prices(self.account, [status.instance_type]).get(status.instance_type)
         # On spot, AWS shortens the billed time and keeps the on-demand rate.
         return replace(status, cost=price and price * status.instance_count * status.billable_seconds / 3600)
@@ -128,7 +133,7 @@ class SageMakerJob(TrainingJob):
 
     def metric_regexes(self) -> dict[str, str]:
         if self.channel_uri(RECORD_CHANNEL):
-            with suppress(AwsError):
+            with tolerating(*DENIED):
                 return super().metric_regexes()
         definitions = self.description.get("AlgorithmSpecification", {}).get("MetricDefinitions", [])
         return {each["Name"]: each["Regex"] for each in definitions if _captures(each["Regex"])}

@@ -1,7 +1,6 @@
 """Continues a run as a new job, from the record and the bundle of one that has ended."""
 
 import logging
-from contextlib import suppress
 
 from launcher.aws.objects import Objects
 from launcher.backends.sagemaker.draft import Draft, announce
@@ -46,8 +45,10 @@ def continuing(job: SageMakerJob, record: JobRecord, spec: JobSpec, name: str, c
 
 
 def _say_where_it_starts(job: SageMakerJob, record: JobRecord) -> None:
-    with suppress(ServiceError):
+    try:
         if stored := job.checkpoints():
             log.info("It goes on from the checkpoint of step %d.", stored[-1].step)
         elif not Objects(job.account).sizes(str(record.settings.checkpoints.uri), limit=1):
             log.warning("%s stored no checkpoint, so the training starts from the beginning.", job.name)
+    except ServiceError as error:
+        log.warning("cannot tell which checkpoint it goes on from, if any: %s", error)
