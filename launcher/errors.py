@@ -1,8 +1,12 @@
 """The errors that users see, each with the exit code that it stands for."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+
+# `re.compile` also fails on a huge repeat count, on deep nesting, and on flags that exclude each other.
+REGEX_ERRORS = (re.error, OverflowError, RecursionError, ValueError)
 
 
 class Exit(IntEnum):
