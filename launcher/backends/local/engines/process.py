@@ -123,6 +123,8 @@ class ProcessEngine:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
         # A shell script's `python` and `torchrun` are then this environment's, even where it is not activated.
         inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+        # As in a container. The hosts print to the log, which is UTF-8 whatever this terminal is.
+        inherited["PYTHONIOENCODING"] = "utf-8:surrogateescape"
         if not self._entrypoint:
             # The toolkit also pip-installs a source folder that has a setup.py.
             inherited |= {"SAGEMAKER_TRAINING_MODULE": _TOOLKIT_MODULE, "PIP_DRY_RUN": "1"}
