@@ -6,14 +6,14 @@ import pytest
 
 from launcher.aws.account import Account
 from launcher.backends.local.folder import JobFolder
-from launcher.backends.local.job import local_names
+from launcher.backends.local.job import LocalJob, local_names
 from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.errors import UsageError
 from launcher.jobs.status import Status
 from launcher.workflows.sweep import Trial, other_sweeps, parse_grid, plan_trials, ranked, run_trials
 from tests.support.cloud import PLAIN, run_of
 from tests.support.command import LAUNCH, launch, launch_json, write_project
-from tests.support.local_runs import launching, plain_project, printed, run, until
+from tests.support.local_runs import here, launching, plain_project, printed, run, until
 
 SCRIPT = """
     import json, os, time
@@ -214,3 +214,17 @@ def test_a_sweep_says_when_it_cannot_look_for_earlier_ones(inert, tmp_path, capl
     inert.throttle("sagemaker:ListTrainingJobs", times=None)
     assert other_sweeps(trials_of(tmp_path, "1"), Account()) == []
     assert "cannot tell whether an earlier sweep" in caplog.text
+
+
+@pytest.mark.job
+def test_a_local_sweep_does_not_resume_a_job_that_is_stopped_while_it_waits_for_it(tmp_path, monkeypatch):
+    script = f"import os, time\nprint('ready', flush=True)\nos.path.exists({str(tmp_path / 'go')!r}) or time.sleep(999)"
+    spec = plain_project(tmp_path / "project", script)
+    [trial] = plan_trials(spec, ["env.X=1"], (), Account(), local=True)
+    with launching("sweep", spec, "--local", "--engine", "process", "--grid", "env.X=1") as (_, job):
+        printed(job, "ready")
+        (tmp_path / "go").touch()
+        wait = LocalJob.wait
+        monkeypatch.setattr(LocalJob, "wait", lambda self: job.stop() and wait(self))
+        [result] = run_trials([trial], here(), 1, threading.Event())
+    assert (result.status.status, local_names()) == ("Stopped", [job.name])

@@ -56,8 +56,11 @@ class LocalBackend(Backend[LocalJob]):
         if not (earlier := [job for job in namesakes if job.record.run == run]):
             return None
         job = max(earlier, key=lambda each: each.state().created)
-        job.wait()
-        return self.resume(job, job.record, respec(job.record.spec)) if job.was_cut_short() else job
+        before, after = job.describe(), job.wait()
+        stopped_meanwhile = (before.status, after.status) == ("InProgress", "Stopped")
+        if stopped_meanwhile or not job.was_cut_short():
+            return job
+        return self.resume(job, job.record, respec(job.record.spec))
 
     def resume(self, job: LocalJob, record: JobRecord, spec: JobSpec) -> LocalJob:
         """With the earlier job's engine, image and thread count."""
