@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
+import os
 import re
 import sys
 import time
@@ -62,10 +63,13 @@ class Console:
         self.write(SUPERVISOR_LABEL, [format_event(event)])
 
     def write(self, label: str, masked_lines: Iterable[str]) -> None:
-        # When the reader has gone the ranks must still be stopped in good order.
-        with contextlib.suppress(BrokenPipeError):
+        try:
             sys.stdout.buffer.write("".join(f"{label}{line}\n" for line in masked_lines).encode(errors="replace"))
             sys.stdout.buffer.flush()
+        except OSError:
+            # When the reader has gone the ranks must still be stopped in good order. And what stays in the buffer would
+            # fail again at exit, which Python turns into exit code 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Stream:

@@ -120,7 +120,10 @@ class HostLinks:
                 if name != but:
                     link.sendall(line)
             except TimeoutError:
-                link.shutdown(socket.SHUT_RDWR)  # half a line may have gone; the reading side now reports the loss
+                # Half a line may have gone; the reading side now reports the loss. If the timeout was the kernel's,
+                # it has closed the link already, and this raises.
+                with contextlib.suppress(OSError):
+                    link.shutdown(socket.SHUT_RDWR)
             except OSError:
                 pass  # so it does here, after the peer's last words
 
@@ -140,11 +143,18 @@ class HostLinks:
                 self._socket_file.unlink(missing_ok=True)
                 afterwards.callback(self._socket_file.unlink, missing_ok=True)
             server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            server.bind(address)
-            server.listen(len(awaited))
+            try:
+                server.bind(address)
+                server.listen(len(awaited))
+            except OSError as error:
+                place = address if isinstance(address, str) else f"port {address[1]}"
+                raise SetupError(f"cannot listen for the other hosts on {place}: {error.strerror}.") from None
             while awaited:
                 if select.select([server], [], [], backoff.pause(f"{', '.join(awaited.values())} to start"))[0]:
-                    link = server.accept()[0]
+                    try:
+                        link = server.accept()[0]
+                    except ConnectionError:
+                        continue  # its host tries again, or is reported as missing
                     link.settimeout(_SEND_SECONDS)
                     if name := awaited.pop(_read_line(link), None):
                         self._keep(name, link)

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -91,3 +92,13 @@ def test_ddps_advice_on_unused_parameters_is_shown_only_to_a_script_that_can_tak
     with Cluster(tmp_path, {"train.py": script}, distribution="none") as cluster:
         cluster.run()
     assert ("find_unused_parameters" in cluster.output) != uses_runtime
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("stdout", ["closed pipe", "full disk"])
+def test_a_log_that_cannot_be_written_does_not_change_how_the_host_ends(tmp_path, stdout):
+    job = Cluster(tmp_path, {"train.py": "print('a line')"})
+    breaking = {"closed pipe": "r, w = os.pipe(); os.close(r)", "full disk": "w = os.open('/dev/full', os.O_WRONLY)"}
+    start = f"import os, sys; {breaking[stdout]}; os.dup2(w, 1); os.execv(sys.argv[1], sys.argv[1:])"
+    job.start(job[0], prefix=["env", "-u", "PYTHONUNBUFFERED", sys.executable, "-c", start])
+    job.run()

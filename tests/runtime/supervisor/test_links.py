@@ -1,4 +1,6 @@
+import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,3 +64,61 @@ def test_hosts_may_start_in_any_order(tmp_path):
     job.start(job[1])
     job[1].wait_for("waiting for algo-1 to start")
     assert job.run().output.count("] ran") == 2
+
+
+# What Linux does once TCP_USER_TIMEOUT has given a silent peer up. A peer on this machine is never silent.
+GIVEN_UP = """
+import errno, socket
+
+def timing_out(link, data, send=socket.socket.sendall):
+    try:
+        send(link, data)
+    except BrokenPipeError:
+        raise OSError(errno.ETIMEDOUT, "Connection timed out") from None
+
+def not_connected(link, how):
+    raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
+
+socket.socket.sendall, socket.socket.shutdown = timing_out, not_connected
+"""
+
+
+@pytest.mark.job
+def test_a_spot_host_parks_when_two_peers_vanish_together(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(GIVEN_UP)
+    files = {"train.py": "import time\nprint('ready')\ntime.sleep(999)"}
+    with Cluster(tmp_path, files, hosts=3, spot=True, env={"PYTHONPATH": str(tmp_path)}) as job:
+        for host in job.hosts:
+            host.wait_for("ready")
+        job[0].process.send_signal(signal.SIGSTOP)
+        for host in job.hosts[1:]:
+            host.process.kill()
+            host.process.wait()
+        job[0].process.send_signal(signal.SIGCONT)
+        job[0].wait_for('"parked"')
+        assert not job[0].layout.failure.exists()
+
+
+def test_a_connection_that_breaks_before_it_is_accepted_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv(SHARED_MACHINE_PORT_VARIABLE, str(free_port()))
+    first, second = (links.HostLinks(Host(host.layout)) for host in Cluster(tmp_path, {"train.py": ""}, hosts=2).hosts)
+    accept = socket.socket.accept
+
+    def abort_once(_):
+        monkeypatch.setattr(socket.socket, "accept", accept)
+        raise ConnectionAbortedError
+
+    monkeypatch.setattr(socket.socket, "accept", abort_once)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(second.join, Console(), seconds=30)
+        first.join(Console())
+    assert first.joined
+
+
+def test_a_port_that_is_taken_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv(SHARED_MACHINE_PORT_VARIABLE, str(free_port()))
+    host = Host(Cluster(tmp_path, {"train.py": ""}, hosts=2)[0].layout)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        monkeypatch.setattr(links.HostLinks, "_endpoint", lambda *_: (socket.socket(), other.getsockname()))
+        with pytest.raises(SetupError, match=f"on port {other.getsockname()[1]}: Address already in use"):
+            links.HostLinks(host).join(Console())
