@@ -29,17 +29,19 @@ class Leftover:
 def find_leftovers(older_than: float) -> list[Leftover]:
     cutoff = time.time() - older_than
     runs: dict[str, list[LocalJob]] = defaultdict(list)
+    old = set()
     for job in map(LocalJob, local_names()):
         try:
-            job.describe()
             runs[job.record.run].append(job)
+            if (ended := job.describe().ended) and ended <= cutoff:
+                old.add(job.name)
         except (LaunchError, OSError) as error:
             log.warning("left alone: %s", error)
 
     leftovers, in_use = [], set()
     for jobs in runs.values():
         # A run's jobs share checkpoints, so they go together or not at all.
-        if all((job.describe().ended or cutoff + 1) <= cutoff for job in jobs):
+        if all(job.name in old for job in jobs):
             leftovers += [Leftover("job", job.name, _size(JobFolder(job.name).root)) for job in jobs]
         else:
             in_use |= {used for job in jobs for used in (job.record.code.sha256, job.record.image)}
