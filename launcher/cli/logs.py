@@ -1,6 +1,5 @@
 """`launch logs`."""
 
-import os
 import sys
 import time
 from contextlib import suppress
@@ -10,7 +9,7 @@ import typer
 
 from launcher.cli.jobs import find
 from launcher.cli.options import JobArgument, ProfileOption, RegionOption
-from launcher.cli.terminal import say
+from launcher.cli.terminal import say, while_read
 from launcher.errors import UsageError
 
 
@@ -35,7 +34,7 @@ def logs(
     host = f"algo-{host}" if host and host.isdigit() else host
     run = find(job, region, profile)
     lines = run.logs(follow=follow, tail=tail, since=start, host=host, rank=rank, grep=grep, raw=raw)
-    try:
+    with while_read(sys.stdout):
         first = next(lines, None)
         if first:
             render.log_line(first)
@@ -44,9 +43,6 @@ def logs(
             narrowed, last = since or host or grep or rank is not None, run.latest()
             ending = " that match." if narrowed else f"; it is {last.describe().summary}."
             say(f"{last.name} has no log lines{ending}")
-    except BrokenPipeError:
-        # The reader, such as `head`, has what it wanted. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _moment(text: str) -> float:

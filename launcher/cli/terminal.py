@@ -3,10 +3,11 @@
 import json
 import logging
 import math
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 
 def _plain(text: str) -> str:
@@ -15,18 +16,31 @@ def _plain(text: str) -> str:
     return harmless(text)
 
 
+@contextmanager
+def while_read(stream: TextIO) -> Iterator[None]:
+    """Leaves the block once a reader such as `head` has what it wanted. The command keeps its own exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def show(text: str = "") -> None:
     """A command's result, on stdout."""
-    print(_plain(text), flush=True)
+    with while_read(sys.stdout):
+        print(_plain(text), flush=True)
 
 
 def say(text: str) -> None:
     """Progress, a warning or an error, on stderr."""
-    print(_plain(text), file=sys.stderr, flush=True)
+    with while_read(sys.stderr):
+        print(_plain(text), file=sys.stderr, flush=True)
 
 
 def show_json(document: Any) -> None:
-    print(json.dumps(_finite(document), indent=2), flush=True)
+    with while_read(sys.stdout):
+        print(json.dumps(_finite(document), indent=2), flush=True)
 
 
 def _finite(value: Any) -> Any:
