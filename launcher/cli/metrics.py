@@ -8,7 +8,7 @@ import typer
 
 from launcher.cli.jobs import find
 from launcher.cli.options import JobArgument, JsonOption, ProfileOption, RegionOption
-from launcher.cli.terminal import say, show
+from launcher.cli.terminal import say, show, while_read
 from launcher.errors import UsageError
 
 
@@ -39,9 +39,11 @@ def metrics(
     if tensorboard and curves:
         export.write_tensorboard(curves, tensorboard / found.name)
         say(f"Wrote {tensorboard / found.name}.")
-    if as_csv:
-        export.write_csv(curves, sys.stdout)
-    elif as_json:
-        export.write_json(found.name, curves, sys.stdout)
-    elif curves and not tensorboard:
-        show("\n\n".join(plot(name, curve) for name, curve in curves.items()))
+    with while_read(sys.stdout):
+        if as_csv:
+            export.write_csv(curves, sys.stdout)
+        elif as_json:
+            export.write_json(found.name, curves, sys.stdout)
+        elif curves and not tensorboard:
+            show("\n\n".join(plot(name, curve) for name, curve in curves.items()))
+        sys.stdout.flush()

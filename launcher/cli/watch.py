@@ -1,5 +1,6 @@
 """`launch status --watch`."""
 
+import sys
 import time
 from contextlib import suppress
 
@@ -9,7 +10,6 @@ from rich.text import Text
 
 from launcher.analysis.history import latest_progress
 from launcher.cli.render import status_text
-from launcher.cli.terminal import say
 from launcher.contract.events import LoopEvent, ProgressEvent
 from launcher.errors import ServiceError
 from launcher.jobs.job import TrainingJob
@@ -31,7 +31,8 @@ def watch_job(job: TrainingJob) -> None:
             if console.is_terminal:
                 live.update(Text(harmless(text)), refresh=True)
             elif shown != (shown := (status.phase, status.checkpoint_step, repr(status.metrics), progress)):
-                say(text + "\n")
+                # Not `say`, which would go on watching for a reader that has gone.
+                print(harmless(text) + "\n", file=sys.stderr, flush=True)
             time.sleep(max(1, job.poll_seconds))
 
 
