@@ -5,6 +5,7 @@ Command modules import what they call inside the command, so that `launch --help
 
 import atexit
 import gc
+import io
 import logging
 import sys
 
@@ -18,6 +19,8 @@ def main() -> None:
     # again at exit, took a quarter of a submit's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     notices = logging.getLogger("launcher")
     notices.addHandler(NoticeHandler())
     notices.setLevel(logging.INFO)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from launcher.contract.events import EVENT_MARK
 from launcher.contract.lines import rank_label, split_label
-from launcher.errors import UsageError
+from launcher.errors import REGEX_ERRORS, UsageError
 
 # CloudWatch's agent writes a control character as # and its octal code.
 _RETURN = re.compile(r"\r|#015")
@@ -66,7 +66,7 @@ class Log(ABC):
         """The lines that `launch logs` shows."""
         try:
             pattern = re.compile(grep) if grep else None
-        except re.error as error:
+        except REGEX_ERRORS as error:
             raise UsageError(f"--grep: not a regular expression: {error}.") from None
 
         def wanted(lines: Iterable[LogLine]) -> Iterator[LogLine]:

@@ -7,7 +7,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, P
 
 from launcher.errors import Problem
 from launcher.spec.origins import Key, Origins
-from launcher.spec.values import Amount, Count, Duration, Interval, MetricRegex, Text, VariableName
+from launcher.spec.values import (
+    MOST_PROCESSES,
+    Amount,
+    Count,
+    Duration,
+    HostCount,
+    Interval,
+    MetricRegex,
+    Text,
+    VariableName,
+)
 
 DEFAULT_PYTORCH = "2.14"
 
@@ -39,7 +49,7 @@ class Image(Section):
 
 class Fallback(Section):
     instance_type: str | None = Field(None, description="Replaces the first choice's type.")
-    instance_count: Count | None = Field(None, description="Replaces the first choice's count.")
+    instance_count: HostCount | None = Field(None, description="Replaces the first choice's count.")
     spot: bool | None = Field(None, description="Spot or on-demand, where that differs from the first choice.")
     wait: Duration | None = Field(None, description="How long this choice may wait for capacity.")
 
@@ -47,12 +57,14 @@ class Fallback(Section):
 def _check_processes(value: Any) -> Any:
     if value != "auto" and not (type(value) is int and value > 0):
         raise ValueError(f"{value!r} is neither auto nor a whole number above 0.")
+    if value != "auto" and value > MOST_PROCESSES:
+        raise ValueError(f"must be at most {MOST_PROCESSES:,}, not {value}.")
     return value
 
 
 class Resources(Section):
     instance_type: str = Field("ml.m5.xlarge", description="The SageMaker instance type.")
-    instance_count: Count = Field(1, description="The number of hosts.")
+    instance_count: HostCount = Field(1, description="The number of hosts.")
     processes_per_host: Annotated[Count | Literal["auto"], BeforeValidator(_check_processes)] = Field(
         "auto", description="`auto` is one per GPU, or one without GPUs."
     )

@@ -5,9 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.units import parse_duration
+from launcher.errors import REGEX_ERRORS
+from launcher.units import LARGEST_NUMBER, parse_duration
 
 _STEPS = re.compile(r"(\d+) ?steps?")
+# Far beyond any cluster. A local run would use up the memory in laying out a count that was mistyped.
+MOST_HOSTS = MOST_PROCESSES = 10_000
 
 
 def _seconds(value: Any) -> Any:
@@ -37,7 +40,7 @@ def _check_interval(value: Any) -> Any:
 def _check_regex(pattern: str) -> str:
     try:
         groups = re.compile(pattern).groups
-    except (re.error, OverflowError) as error:
+    except REGEX_ERRORS as error:
         raise ValueError(f"not a regular expression: {error}.") from None
     if not groups:
         raise ValueError(r"needs a group round the number, as in 'loss=(\S+)'.")
@@ -50,13 +53,18 @@ def _check_variable(name: str) -> str:
     return name
 
 
-Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds, json_schema_input_type=str | float)
-]
+def _check_size(number: float) -> float:
+    if not 1 / LARGEST_NUMBER <= number <= LARGEST_NUMBER:
+        raise ValueError(f"must be between {1 / LARGEST_NUMBER:g} and {LARGEST_NUMBER:g}, not {number:g}.")
+    return number
+
+
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_check_size)]
+Duration = Annotated[Amount, BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Interval = Annotated[str, BeforeValidator(_check_interval)]
 MetricRegex = Annotated[str, AfterValidator(_check_regex)]
 VariableName = Annotated[str, AfterValidator(_check_variable)]
 Count = Annotated[int, Field(gt=0)]
-Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+HostCount = Annotated[Count, Field(le=MOST_HOSTS)]
 # The loader hands these over as they were typed, so 2.10 and 007 survive; editors see them as any scalar.
 Text = Annotated[str, BeforeValidator(lambda value: value, json_schema_input_type=str | float | bool)]

@@ -1,6 +1,7 @@
 """Finds jobs on both back ends."""
 
 import logging
+import sys
 from difflib import get_close_matches
 from heapq import nlargest
 from itertools import islice
@@ -101,7 +102,7 @@ def list_jobs(account: Account, *, local_only: bool, status: str | None, limit: 
     jobs = list(LocalBackend(account).list_jobs(status=status))
     if not local_only:
         try:
-            jobs += list(islice(SageMakerBackend(account).list_jobs(status=status), limit))
+            jobs += list(islice(SageMakerBackend(account).list_jobs(status=status), min(limit, sys.maxsize)))
         except ServiceError as error:
             if not (jobs or isinstance(error, NotSetUp)):
                 raise

@@ -20,7 +20,7 @@ from launcher.backends.sagemaker.prices import hourly_prices
 from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.layout import RECORD_CHANNEL, decode_hyperparameter
 from launcher.contract.record import JobRecord, RecordError
-from launcher.errors import LaunchError, NoSuchJob, ServiceError
+from launcher.errors import REGEX_ERRORS, LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.job import Artifact, TrainingJob
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
@@ -227,5 +227,5 @@ def _captures(regex: str) -> bool:
     """SageMaker's regexes are Java's, and not all of those compile here."""
     try:
         return re.compile(regex).groups > 0
-    except re.error:
+    except REGEX_ERRORS:
         return False
