@@ -13,7 +13,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
-from launcher.aws.errors import DENIED, tolerating
+from launcher.aws.errors import AwsError
 from launcher.contract.catalog import StoredCheckpoint
 from launcher.contract.record import CapacityChoice, JobRecord
 from launcher.errors import LaunchError, NoSuchJob, ServiceError
@@ -48,20 +48,20 @@ class TrainingJob(Log):
         A result is read from the whole log. If the job still runs, or it must be `quick`, only the log's end is read.
         """
         status = self.priced(self.describe())
-        with self._doing_without(f"the metrics of {self.name} are not known"):
+        with self.doing_without(f"the metrics of {self.name} are not known"):
             lines = self.lines_backwards()
             limit = None if status.has_ended and not quick else RECENT_LINES
             status = replace(status, metrics=status.metrics | last_values(islice(lines, limit), self.metric_regexes()))
             if next(lines, None):
                 notice = f"The metrics of {self.name} are from its last {limit:,} lines. `launch metrics` reads all."
                 self._say_once(logging.INFO, notice)
-        with self._doing_without(f"the checkpoints of {self.name} are not known"):
+        with self.doing_without(f"the checkpoints of {self.name} are not known"):
             if stored := self.checkpoints():
                 status = replace(status, checkpoint_step=stored[-1].step, checkpoint_time=stored[-1].time)
         return status
 
     @contextmanager
-    def _doing_without(self, consequence: str) -> Iterator[None]:
+    def doing_without(self, consequence: str) -> Iterator[None]:
         """Someone who can see a job but not its logs or its bucket still gets its state."""
         try:
             yield
@@ -114,10 +114,14 @@ class TrainingJob(Log):
     @cached_property
     def choices(self) -> list[CapacityChoice]:
         """The requests of its fallback list. A job that has no such list may give none."""
-        record = None
-        # Someone who may not read the bucket can still wait for the job.
-        with tolerating(*DENIED):
+        try:
             record = self.record
+        except AwsError as error:
+            if not error.denied:
+                raise
+            # Someone who may not read the bucket can still wait for the job.
+            log.warning("if %s has a fallback list, it is neither walked nor followed: %s", self.name, error)
+            return []
         if record and not record.choices and record.spec.get("resources", {}).get("fallback"):
             from launcher.plan.choices import choices, for_record
             from launcher.spec.load import respec

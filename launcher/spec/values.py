@@ -65,6 +65,7 @@ Interval = Annotated[str, BeforeValidator(_check_interval)]
 MetricRegex = Annotated[str, AfterValidator(_check_regex)]
 VariableName = Annotated[str, AfterValidator(_check_variable)]
 Count = Annotated[int, Field(gt=0)]
+BatchSize = Annotated[Count, Field(le=2**63 - 1)]  # torch's largest size
 HostCount = Annotated[Count, Field(le=MOST_HOSTS)]
 # The loader hands these over as they were typed, so 2.10 and 007 survive; editors see them as any scalar.
 Text = Annotated[str, BeforeValidator(lambda value: value, json_schema_input_type=str | float | bool)]

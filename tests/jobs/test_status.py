@@ -10,7 +10,7 @@ from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.errors import ServiceError
 from launcher.jobs.metrics import RECENT_LINES
 from launcher.workflows.find import find_run
-from tests.support.cloud import resume, submitted
+from tests.support.cloud import resume, run_of, submitted
 from tests.support.command import launch, launch_json
 from tests.support.price_list import price_list
 
@@ -52,6 +52,11 @@ def test_a_resume_says_when_it_cannot_tell_where_it_starts(inert, ended, caplog)
     inert.throttle("s3:ListObjects*", times=None)
     resume(ended)
     assert "cannot tell which checkpoint" in caplog.text
+
+
+def test_a_wait_that_may_not_read_the_fallback_list_says_so(inert, ended, caplog):
+    inert.deny("s3:GetObject")
+    assert run_of(ended).wait() is ended and "neither walked nor followed" in caplog.text
 
 
 def test_results_come_from_the_whole_log_and_status_says_that_it_read_the_end(inert, ended):
