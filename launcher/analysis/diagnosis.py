@@ -1,6 +1,5 @@
 """Why a job ended as it did: the first real failure, its kind, and what to change."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,6 @@ from launcher.analysis.advice import advice_for
 from launcher.analysis.evidence import failures_in, last_attempt
 from launcher.contract.causes import root_cause
 from launcher.contract.events import Failure
-from launcher.errors import ServiceError
 from launcher.jobs.capacity import shortage
 from launcher.jobs.job import TrainingJob
 from launcher.jobs.status import TIME_LIMITS, Status
@@ -36,12 +34,12 @@ def diagnose(job: TrainingJob) -> Diagnosis:
     spec: dict[str, Any] = {}
     failures: list[Failure] = []
     # Someone who may see only the job still gets what its failure reason says.
-    with suppress(ServiceError):
+    with job.doing_without("the advice is given without the job's spec"):
         spec = job.record.spec if job.record else {}
     if status.status != "Failed":
         kind, message = _without_failure(status, spec)
         return Diagnosis(job.name, status.status, kind, message, advice_for(kind, message, status, spec))
-    with suppress(ServiceError):
+    with job.doing_without("the cause is looked for without the log"):
         failures = failures_in(last_attempt(job.lines_backwards()))
 
     reason = status.failure_reason or "the job failed, and no reason was recorded."
