@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from launcher.contract.causes import lost_a_peer
 from launcher.contract.events import AttemptEvent, Failure, parse_event
@@ -22,11 +21,18 @@ def last_attempt(newest_first: Iterable[LogLine]) -> list[LogLine]:
     """The end of the log, oldest first, without what came before an interruption."""
     lines: list[LogLine] = []
     started: set[str] = set()
-    for line in islice(newest_first, _LINES_READ):
+    knock_ons: set[bool] = set()
+    for count, line in enumerate(newest_first):
+        # Where all errors so far are knock-on, the real one lies further back.
+        if count >= _LINES_READ and knock_ons != {True}:
+            break
         if line.host in started:
             continue
-        lines.append(line)
-        if isinstance(event := parse_event(line.text), AttemptEvent):
+        if (event := parse_event(line.text)) or count < _LINES_READ:
+            lines.append(line)
+        if isinstance(event, Failure):
+            knock_ons.add(event.knock_on)
+        elif isinstance(event, AttemptEvent):
             started.add(line.host)
             if len(started) == event.hosts:
                 break
