@@ -10,6 +10,7 @@ from launcher.spec.origins import Key, Origins
 from launcher.spec.values import (
     MOST_PROCESSES,
     Amount,
+    BatchSize,
     Count,
     Duration,
     HostCount,
@@ -109,8 +110,8 @@ class Input(Section):
 
 
 class Scaling(Section):
-    global_batch: Count | None = Field(None, description="Samples in one optimizer step.")
-    device_batch: Count | None = Field(None, description="Samples in one micro-batch.")
+    global_batch: BatchSize | None = Field(None, description="Samples in one optimizer step.")
+    device_batch: BatchSize | None = Field(None, description="Samples in one micro-batch.")
     base_lr: Amount | None = Field(None, description="The learning rate at `base_batch`.")
     base_batch: Count | None = Field(None, description="The global batch that `base_lr` was tuned for.")
     rule: Literal["linear", "sqrt", "none"] | None = Field(
