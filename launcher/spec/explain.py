@@ -76,8 +76,6 @@ def explain(error: ErrorDetails, hyperparameters: Iterable[str] = (), *, in_file
     if kind == "literal_error":
         allowed = error["ctx"]["expected"].replace("'", "")
         return f"must be {allowed}, not {_shown(given)}." + did_you_mean(str(given), allowed.replace(",", "").split())
-    if kind == "less_than_equal":
-        return f"must be at most {error['ctx']['le']:,}, not {_shown(given)}."
     if kind not in _EXPECTED:
         return f"{error['msg']}."
     advice = ""

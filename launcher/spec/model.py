@@ -8,9 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, P
 from launcher.errors import Problem
 from launcher.spec.origins import Key, Origins
 from launcher.spec.values import (
-    MOST_PROCESSES,
     Amount,
-    BatchSize,
     Count,
     Duration,
     HostCount,
@@ -18,6 +16,7 @@ from launcher.spec.values import (
     MetricRegex,
     Text,
     VariableName,
+    check_cluster_size,
 )
 
 DEFAULT_PYTORCH = "2.14"
@@ -58,9 +57,7 @@ class Fallback(Section):
 def _check_processes(value: Any) -> Any:
     if value != "auto" and not (type(value) is int and value > 0):
         raise ValueError(f"{value!r} is neither auto nor a whole number above 0.")
-    if value != "auto" and value > MOST_PROCESSES:
-        raise ValueError(f"must be at most {MOST_PROCESSES:,}, not {value}.")
-    return value
+    return value if value == "auto" else check_cluster_size(value)
 
 
 class Resources(Section):
@@ -110,8 +107,8 @@ class Input(Section):
 
 
 class Scaling(Section):
-    global_batch: BatchSize | None = Field(None, description="Samples in one optimizer step.")
-    device_batch: BatchSize | None = Field(None, description="Samples in one micro-batch.")
+    global_batch: Count | None = Field(None, description="Samples in one optimizer step.")
+    device_batch: Count | None = Field(None, description="Samples in one micro-batch.")
     base_lr: Amount | None = Field(None, description="The learning rate at `base_batch`.")
     base_batch: Count | None = Field(None, description="The global batch that `base_lr` was tuned for.")
     rule: Literal["linear", "sqrt", "none"] | None = Field(

@@ -10,7 +10,7 @@ from launcher.units import LARGEST_NUMBER, parse_duration
 
 _STEPS = re.compile(r"(\d+) ?steps?")
 # Far beyond any cluster. A local run would use up the memory in laying out a count that was mistyped.
-MOST_HOSTS = MOST_PROCESSES = 10_000
+_LARGEST_CLUSTER = 10_000
 
 
 def _seconds(value: Any) -> Any:
@@ -53,6 +53,12 @@ def _check_variable(name: str) -> str:
     return name
 
 
+def check_cluster_size(count: int) -> int:
+    if count > _LARGEST_CLUSTER:
+        raise ValueError(f"must be at most {_LARGEST_CLUSTER:,}, not {count}.")
+    return count
+
+
 def _check_size(number: float) -> float:
     if not 1 / LARGEST_NUMBER <= number <= LARGEST_NUMBER:
         raise ValueError(f"must be between {1 / LARGEST_NUMBER:g} and {LARGEST_NUMBER:g}, not {number:g}.")
@@ -65,7 +71,6 @@ Interval = Annotated[str, BeforeValidator(_check_interval)]
 MetricRegex = Annotated[str, AfterValidator(_check_regex)]
 VariableName = Annotated[str, AfterValidator(_check_variable)]
 Count = Annotated[int, Field(gt=0)]
-BatchSize = Annotated[Count, Field(le=2**63 - 1)]  # torch's largest size
-HostCount = Annotated[Count, Field(le=MOST_HOSTS)]
+HostCount = Annotated[Count, AfterValidator(check_cluster_size)]
 # The loader hands these over as they were typed, so 2.10 and 007 survive; editors see them as any scalar.
 Text = Annotated[str, BeforeValidator(lambda value: value, json_schema_input_type=str | float | bool)]

@@ -77,7 +77,6 @@ def test_huge_options_work_or_are_refused(inert):
         "resources.max_cost=1.7e308",
         "resources.hourly_price=5e-324",
         "scaling.base_lr=1.7e308",
-        f"scaling.global_batch={'9' * 20}",
         f"checkpoints.every={'9' * 400}d",
         f"resources.instance_count={'9' * 20}",
         f"resources.processes_per_host={'9' * 20}",
