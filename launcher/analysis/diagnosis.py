@@ -41,7 +41,7 @@ def diagnose(job: TrainingJob) -> Diagnosis:
     known = Circumstances(status, {}, job.engine())
     lines: list[LogLine] = []
     # Someone who may see only the job still gets what its failure reason says.
-    with suppress(ServiceError):
+    with job.doing_without("the advice is given without the job's spec"):
         known = replace(known, spec=job.record.spec if job.record else {}, can_fall_back=bool(later_choices(job)))
     if status.status != "Failed":
         kind, message = _without_failure(status, known.spec)
@@ -51,7 +51,7 @@ def diagnose(job: TrainingJob) -> Diagnosis:
         advice = advice_for("no-progress", message, replace(known, uses_loop=_uses_loop(job)))
         kind, message = (kind, f"{message}\n{verdict}") if status.has_ended else ("no-progress", verdict)
         return Diagnosis(job.name, status.status, kind, message, advice)
-    with suppress(ServiceError):
+    with job.doing_without("the cause is looked for without the log"):
         lines = last_attempt(job.lines_backwards())
     failures = failures_in(lines)
 

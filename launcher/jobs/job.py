@@ -6,21 +6,21 @@ import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
-from launcher.aws.errors import DENIED, tolerating
+from launcher.aws.errors import AwsError
 from launcher.contract.catalog import StoredCheckpoint, stored_checkpoints
 from launcher.contract.record import CapacityChoice, JobRecord
 from launcher.contract.storage import Store
 from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.artifacts import make_results_folder, unpack
 from launcher.jobs.logs import Log
-from launcher.jobs.metrics import last_values
+from launcher.jobs.metrics import RECENT_LINES, last_values
 from launcher.jobs.progress import TOO_MANY_ATTEMPTS, lost_attempts, no_progress
 from launcher.jobs.status import BackendName, Status
 
@@ -35,6 +35,7 @@ class TrainingJob(Log):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._said: set[str] = set()
 
     def exists(self) -> bool:
         try:
@@ -43,18 +44,37 @@ class TrainingJob(Log):
             return False
         return True
 
-    def status(self) -> Status:
-        """The state now, with the last metrics and the last stored checkpoint. Does not block."""
+    def status(self, *, quick: bool = False) -> Status:
+        """The state now, with the last metrics and the last stored checkpoint. Does not wait for the job.
+
+        A result is read from the whole log. If the job still runs, or it must be `quick`, only the log's end is read.
+        """
         status = self.with_progress(self.priced(self.describe()))
-        try:
-            logged = last_values(self.lines_backwards(), self.metric_regexes())
-            status = replace(status, metrics=status.metrics | logged)
+        with self.doing_without(f"the metrics of {self.name} are not known"):
+            lines = self.lines_backwards()
+            limit = None if status.has_ended and not quick else RECENT_LINES
+            status = replace(status, metrics=status.metrics | last_values(islice(lines, limit), self.metric_regexes()))
+            if next(lines, None):
+                notice = f"The metrics of {self.name} are from its last {limit:,} lines. `launch metrics` reads all."
+                self._say_once(logging.INFO, notice)
+        with self.doing_without(f"the checkpoints of {self.name} are not known"):
             if stored := self.checkpoints():
                 status = replace(status, checkpoint_step=stored[-1].step, checkpoint_time=stored[-1].time)
-        except ServiceError:
-            # Someone who may see a job but not its logs or its bucket still gets its state.
-            pass
         return status
+
+    @contextmanager
+    def doing_without(self, consequence: str, failure: type[LaunchError] = ServiceError) -> Iterator[None]:
+        """Someone who can see a job but not its logs or its bucket still gets its state."""
+        try:
+            yield
+        except failure as error:
+            self._say_once(logging.WARNING, f"{consequence}: {error}")
+
+    def _say_once(self, level: int, text: str) -> None:
+        """A watcher asks for the status every few seconds."""
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, "%s", text)
 
     def poll(self) -> Iterator[Status]:
         """What `describe` says, again and again, up to the job's end. Warns of a run that makes no progress."""
@@ -76,10 +96,10 @@ class TrainingJob(Log):
         return self.status()
 
     def stop(self) -> Status:
-        """Asks the job to save and stop. Does not block, and is safe to repeat."""
+        """Asks this job to save and stop. Does not block, and is safe to repeat. `Run.stop` ends its run too."""
         if self.describe().status == "InProgress":
             self.request_stop()
-        return self.status()
+        return self.describe()
 
     def fetch(self, folder: str | Path) -> list[Path]:
         """Unpacks the artifacts into `folder`/model and `folder`/output, and returns those that exist."""
@@ -101,16 +121,27 @@ class TrainingJob(Log):
     @cached_property
     def choices(self) -> list[CapacityChoice]:
         """The requests of its fallback list. A job that has no such list may give none."""
-        record = None
-        # Someone who may not read the bucket can still wait for the job.
-        with tolerating(*DENIED):
+        try:
             record = self.record
+        except AwsError as error:
+            if not error.denied:
+                raise
+            # Someone who may not read the bucket can still wait for the job.
+            log.warning("if %s has a fallback list, it is neither walked nor followed: %s", self.name, error)
+            return []
         if record and not record.choices and record.spec.get("resources", {}).get("fallback"):
             from launcher.plan.choices import choices, for_record
             from launcher.spec.load import respec
 
             return for_record(choices(respec(record.spec)))
         return record.choices if record else []
+
+    def forbid_fallback(self) -> None:
+        """Tells every client, attached now or later, that the run is to go no further than this job."""
+        return
+
+    def fallback_is_forbidden(self) -> bool:
+        return False
 
     def metric_regexes(self) -> dict[str, str]:
         return self.record.spec.get("metrics", {}) if self.record else {}
@@ -127,7 +158,7 @@ class TrainingJob(Log):
         """Adds `lost_attempts`, for which it may list the checkpoints."""
         if status.interruptions >= TOO_MANY_ATTEMPTS and status.status != "Completed":
             # Whoever waits for a job must not lose it over this.
-            with suppress(LaunchError):
+            with self.doing_without(f"whether {self.name} makes progress is not known", LaunchError):
                 if (store := self.checkpoint_store()) and (lost := lost_attempts(status, store)) >= TOO_MANY_ATTEMPTS:
                     # A low rate for work that is thrown away saves nothing.
                     return replace(status, lost_attempts=lost, spot_saving=None)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
 
 from launcher.contract.events import AttemptEvent, LoopEvent, parse_event
 from launcher.contract.lines import parse_metrics
@@ -35,7 +34,7 @@ def last_values(newest_first: Iterable[LogLine], regexes: Mapping[str, str]) -> 
     # What a script logs before its loop resumes is about the initial weights, so any value from training outranks it.
     prelude: dict[str, float] = {}
     in_prelude = False
-    for line in islice(newest_first, RECENT_LINES):
+    for line in newest_first:
         event = parse_event(line.text)
         if isinstance(event, AttemptEvent):
             in_prelude = False

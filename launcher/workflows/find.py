@@ -1,6 +1,7 @@
 """Finds jobs on both back ends."""
 
 import logging
+import sys
 from difflib import get_close_matches
 from heapq import nlargest
 from itertools import islice
@@ -58,7 +59,9 @@ def _completed(name: str, account: Account, here: list[str], sent: dict[str, Sub
                 message = f"no local job is named {name}, and SageMaker was not asked: {error}{_job_meant(name)}"
                 raise NoSuchJob(message) from None
             if not matches:
-                raise
+                unknown = f"no local job is named {name}, and SageMaker could not be asked: {error}{_job_meant(name)}"
+                raise ServiceError(unknown) from error
+            log.warning("%s is looked for only among the jobs started from this machine: %s", name, error)
             listed = set()
         matches = {name} if name in listed else matches | listed
     if not matches:
@@ -99,7 +102,7 @@ def list_jobs(account: Account, *, local_only: bool, status: str | None, limit: 
     jobs = list(LocalBackend(account).list_jobs(status=status))
     if not local_only:
         try:
-            jobs += list(islice(SageMakerBackend(account).list_jobs(status=status), limit))
+            jobs += list(islice(SageMakerBackend(account).list_jobs(status=status), min(limit, sys.maxsize)))
         except ServiceError as error:
             if not (jobs or isinstance(error, NotSetUp)):
                 raise

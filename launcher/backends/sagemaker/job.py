@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from launcher.aws.account import Account
-from launcher.aws.errors import AwsError, NoAccess, translated
+from launcher.aws.errors import DENIED, AwsError, tolerating, translated
 from launcher.aws.objects import AccountStore, Objects
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.prices import hourly_prices
 from launcher.contract.layout import RECORD_CHANNEL, decode_hyperparameter
 from launcher.contract.record import JobRecord, RecordError
-from launcher.errors import LaunchError, NoSuchJob
+from launcher.errors import REGEX_ERRORS, LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.job import Artifact, TrainingJob
 from launcher.jobs.logs import LogLine
 from launcher.jobs.status import Phase, Status
 from launcher.plan.names import JOB_NAME
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.5, 10.0
+_STOP_FILE = "stop.json"
 
 
 class SageMakerJob(TrainingJob):
@@ -35,6 +37,7 @@ class SageMakerJob(TrainingJob):
         self.account = account
         self._objects = Objects(account)
         self._latest: dict[str, Any] | None = None
+        self.is_known_to_run = False  # as of the last that AWS said
         self._attached_at = time.monotonic()
         self.poll_seconds = _QUICKEST_POLL
 
@@ -47,6 +50,10 @@ class SageMakerJob(TrainingJob):
         sources = {each["ChannelName"]: each["DataSource"] for each in self.description.get("InputDataConfig", [])}
         return sources.get(name, {}).get("S3DataSource", {}).get("S3Uri")
 
+    def beside_record(self, file: str) -> str:
+        """Where clients leave word for each other about this job."""
+        return f"{str(self.channel_uri(RECORD_CHANNEL)).rpartition('/')[0]}/{file}"
+
     def fetch(self, folder: str | Path) -> list[Path]:
         with translated("s3:GetObject"):
             return super().fetch(folder)
@@ -55,14 +62,15 @@ class SageMakerJob(TrainingJob):
         absent = NoSuchJob(f"no job is named {self.name} in {self.account.region}. See `launch list`.")
         if not JOB_NAME.fullmatch(self.name):
             raise absent
-        try:
-            with self._saying_how_to_reattach():
+        with self._saying_how_to_reattach():
+            try:
                 self._latest = self.account.client("sagemaker").describe_training_job(TrainingJobName=self.name)
-        except AwsError as error:
-            # The model says ResourceNotFound, and the service ValidationException.
-            if error.absent or error.code == "ValidationException":
-                raise absent from None
-            raise
+            except AwsError as error:
+                # The model says ResourceNotFound, and the service ValidationException.
+                if error.absent or error.code == "ValidationException":
+                    raise absent from None
+                raise
+        self.is_known_to_run = self._latest["TrainingJobStatus"] == "InProgress"
         # A long watch slows down, as the rate limit is the whole account's.
         self.poll_seconds = min(max((time.monotonic() - self._attached_at) / 20, _QUICKEST_POLL), _SLOWEST_POLL)
         return self._latest
@@ -71,12 +79,12 @@ class SageMakerJob(TrainingJob):
     def _saying_how_to_reattach(self) -> Iterator[None]:
         try:
             yield
-        except NoAccess as error:
-            if not self._latest or self._latest["TrainingJobStatus"] != "InProgress" or self.name in str(error):
-                raise
-            raise NoAccess(
-                f"{error}\nThe job still runs. Reattach with `launch logs -f {self.name}` or `launch wait {self.name}`."
-            ) from error
+        except ServiceError as error:
+            # Told only to try again, the user or a CI step would pay for a second job.
+            advice = f"The job still runs. Reattach with `launch logs -f {self.name}` or `launch wait {self.name}`."
+            if self.is_known_to_run and advice not in str(error):
+                error.args = (f"{error}\n{advice}",)
+            raise
 
     def describe(self) -> Status:
         return status_from(self._refresh())
@@ -88,10 +96,14 @@ class SageMakerJob(TrainingJob):
         if len(self.description["ResourceConfig"].get("InstanceGroups", [])) > 1:
             return status
         price = None
-        with suppress(LaunchError):
-            resources = self.record.spec["resources"] if self.record else {}
-            if resources.get("instance_type") == status.instance_type:
-                price = resources.get("hourly_price")
+        try:
+            with tolerating(*DENIED):
+                resources = self.record.spec["resources"] if self.record else {}
+                if resources.get("instance_type") == status.instance_type:
+                    price = resources.get("hourly_price")
+        except LaunchError as error:
+            self._say_once(logging.WARNING, f"the cost of {self.name} is not known: {error}")
+            return status
         price = price or hourly_prices(self.account, [status.instance_type]).get(status.instance_type)
         # On spot, AWS shortens the billed time and keeps the on-demand rate.
         return replace(status, cost=price and price * status.instance_count * status.billable_seconds / 3600)
@@ -120,7 +132,7 @@ class SageMakerJob(TrainingJob):
 
     def metric_regexes(self) -> dict[str, str]:
         if self.channel_uri(RECORD_CHANNEL):
-            with suppress(AwsError):
+            with tolerating(*DENIED):
                 return super().metric_regexes()
         definitions = self.description.get("AlgorithmSpecification", {}).get("MetricDefinitions", [])
         return {each["Name"]: each["Regex"] for each in definitions if _captures(each["Regex"])}
@@ -150,6 +162,15 @@ class SageMakerJob(TrainingJob):
         except AwsError:
             if self.describe().status == "InProgress":
                 raise
+
+    def forbid_fallback(self) -> None:
+        if (record := self.record) and record.choice + 1 < len(self.choices):
+            Objects(self.account, record.spec["aws"].get("kms_key")).write(
+                self.beside_record(_STOP_FILE), b'{"format": 1}'
+            )
+
+    def fallback_is_forbidden(self) -> bool:
+        return self._objects.head(self.beside_record(_STOP_FILE)) is not None
 
     def artifact_uri(self, kind: Artifact) -> str:
         root = self.description["OutputDataConfig"]["S3OutputPath"].rstrip("/")
@@ -205,5 +226,5 @@ def _captures(regex: str) -> bool:
     """SageMaker's regexes are Java's, and not all of those compile here."""
     try:
         return re.compile(regex).groups > 0
-    except re.error:
+    except REGEX_ERRORS:
         return False
