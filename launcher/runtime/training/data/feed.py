@@ -59,7 +59,9 @@ def plan_order(share: Share, scaling: ResolvedScaling, given: Mapping[str, Any],
     if "device_batch" not in given:
         grouping: tuple[int, ...] = (batch,)
     else:
-        grouping = (scaling.device_batch,) * whole + (short,) if short else (scaling.device_batch,)
+        grouping = (
+            (scaling.device_batch,) * min(whole, max(share.sizes)) + (short,) if short else (scaling.device_batch,)
+        )
     order = SampleOrder(max(share.sizes), batch, scaling.device_batch, drop_last, grouping)
     if not order.steps_per_epoch:
         raise ValueError(f"drop_last leaves no step: the dataset has {order.length} samples and a step takes {batch}.")
