@@ -25,14 +25,14 @@ GUARDS = {
     job_module: ["stateful_objects"],
     TrainingState: ["__init__", "take_in_new_groups"],
     LeftoverGradients: ["before_backward", "after_step"],
-    Guards: ["__init__", "begin", "before_update", "after_step", "check"],
+    Guards: ["__init__", "begin", "before_backward", "before_update", "after_step", "before_save", "check"],
 }
 spent = dict.fromkeys(["once", "steps", "checks"], 0.0)
 
 
 def timed(function: Callable[..., Any]) -> Callable[..., Any]:
     once = function.__name__ in ("stateful_objects", "__init__", "begin")
-    part = "once" if once else "checks" if function.__name__ == "check" else "steps"
+    part = "once" if once else "checks" if function.__name__ in ("before_save", "check") else "steps"
 
     def call(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()

@@ -91,6 +91,7 @@ FLAWS = {
     "best-left-out": ("`best`", True, lambda at: 1),
     "average-left-out": ("`average`", True, lambda at: 4),
     "reference-loaded-once": ("`reference`", True, lambda at: STEPS),
+    "reference-made-late": ("`reference`", True, lambda at: 4),
 }
 
 LIBRARY = """
@@ -284,6 +285,8 @@ class Recipe:
         if self.flaw:
             self.shard = self.one_holder = self.half_weights = False
             self.precision, self.update = "float32", "clip"
+        if self.flaw == "reference-made-late":
+            self.every = 1
         if self.flaw in ("opaque-moments", "object-in-optimizer"):
             self.optimizer, self.second = "master", None
         if self.flaw in ("calls-the-inner-model", "wrong-bit", "unwrapped-parameter"):
@@ -293,7 +296,7 @@ class Recipe:
         if self.flaw == "average-left-out" and self.average == "none":
             self.average = "ema"
         self.evaluates |= self.flaw == "best-left-out"
-        self.reference |= self.flaw == "reference-loaded-once"
+        self.reference |= str(self.flaw).startswith("reference")
 
     def _avoid_what_torch_refuses(self):
         if self.shard and self.optimizer in (*TORCHAO, "master", "adafactor", "fused", "asgd"):
@@ -363,6 +366,7 @@ class Recipe:
 
     def _loop(self):
         wrong_bit = "if step.index == AT and job.rank == 1: net.body.weight.data.view(torch.int32)[3, 5] ^= 1 << 12"
+        late = "if step.index == 1: reference = copy.deepcopy(net).requires_grad_(False).eval()"
         evaluation = """
             if step.ends_epoch:
                 with job.evaluating(model) as inner:
@@ -374,6 +378,7 @@ class Recipe:
         return dedent(f"""
             for step in job.loop(Sentences(), epochs={EPOCHS}, state=state, collate=pad, workers={self.workers}):
                 job.log(began=1)
+                {late if self.flaw == "reference-made-late" else ""}
                 {FREEZINGS[self.freezing][1]}
                 {UPDATES[self.update][0]}
                 for tokens in step:

@@ -38,6 +38,8 @@ def fingerprints(values: Iterable[tuple[str, Any]]) -> dict[str, int | str]:
 
 def _checksum(tensor: Any) -> torch.Tensor:
     tensor = local(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        tensor = tensor.to_sparse_coo()
     if parts := parts_of(tensor):
         return _checksum(torch.stack([_checksum(part).to(tensor.device) for part in parts.values()]))
     if is_wrapper(tensor):
@@ -51,6 +53,12 @@ def _checksum(tensor: Any) -> torch.Tensor:
     if whole := len(words) - len(words) % _COLUMNS:
         words = torch.cat([words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype), words[whole:]])
     return (words * _multipliers(words.device)[: len(words)]).sum()
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[int, int] | int:
+    """The same for a tensor and the view of it that a state dict holds, if it is an ordinary one."""
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.numel()) if ordinary else id(tensor)
 
 
 @cache

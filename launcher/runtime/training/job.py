@@ -8,7 +8,6 @@ import os
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,7 +28,7 @@ from launcher.runtime.training.guards.patrol import Guards
 from launcher.runtime.training.loop import Loop, RunLength
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import dtype_named
-from launcher.runtime.training.seeds import undisturbed
+from launcher.runtime.training.seeds import each_under_its_seed
 from launcher.runtime.training.state.holders import TrainingState
 from launcher.runtime.training.state.inventory import stateful_objects
 from launcher.runtime.training.step import Step
@@ -208,18 +207,12 @@ class Job:
         share = Share.of(self._peers, sizes, per_host=per_host)
         indices, seed = range(len(dataset)), (self.seed, "evaluation", share.part)
         # Whole batches are dealt, so that what a batch holds, and its padding, is the same at any world size.
-        requests = (
-            BatchRequest(list(indices[start : start + batch_size]), seed, (*seed, "collate", start))
+        requests = [
+            BatchRequest(indices[start : start + batch_size], seed, (*seed, "collate", start))
             for start in indices[::batch_size][share.rank :: share.size]
-        )
+        ]
         with closing(load_batches(dataset, requests, collate, workers, self.device)) as batches:
-            while True:
-                # Without workers, loading seeds this process's own generators.
-                with undisturbed():
-                    loaded = list(islice(batches, 1))
-                if not loaded:
-                    return
-                yield loaded.pop()
+            yield from each_under_its_seed(batches, [each.collate_seed for each in requests], dataset)
 
     def sum(self, **totals: Any) -> dict[str, float]:
         """Adds up each number over the ranks, in double precision."""

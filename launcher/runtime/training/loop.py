@@ -147,8 +147,8 @@ class Loop:
             schedule.apply(self._position(cursor))
 
     def _context_of(self, planned: PlannedStep, batches: Iterator[Any]) -> StepContext:
-        known, position = self.guards.optimizers.all_parameters, self._position(planned.start)
-        return StepContext(planned, self.peers, self.feed, batches, self.state, known, self._before_update, position)
+        update, position = self._before_update, self._position(planned.start)
+        return StepContext(planned, self.peers, self.feed, batches, self.state, self.guards, update, position)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if context := self._context:
@@ -183,6 +183,7 @@ class Loop:
             self.guards.restart()
         checked = partial(self.guards.check, self.step, saver)
         if saver and (decision & ~Action.CHECK or last):
+            self.guards.before_save()
             saver.save(self.step, self._facts(), checked, milestone=Action.MILESTONE in decision)
         elif self.guards.due or last or self._stopped:
             self._guard.check()

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from launcher.runtime.training.clipping import clip_together, with_gradients
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import PlannedStep
+from launcher.runtime.training.guards.patrol import Guards
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import reseed
 from launcher.runtime.training.state.holders import TrainingState
@@ -28,7 +29,7 @@ class StepContext:
     feed: Feed
     batches: Iterator[Any]
     state: TrainingState
-    parameters: Callable[[], Iterator[torch.Tensor]]  # all that are known to be trained
+    guards: Guards
     before_update: Callable[[Optimizer], None]
     position: int  # on the LR's curve
 
@@ -61,7 +62,10 @@ class StepContext:
             next(self.batches)
         if self.state.scaler and self.own_loss is not None:
             if not self.updated:
-                raise RuntimeError("float16 scales the gradients. Call step.update(optimizer), not optimizer.step().")
+                raise RuntimeError(
+                    "float16 scales the gradients. Call step.update(optimizer) in every step, not optimizer.step(). "
+                    "To update less often, raise scaling.global_batch."
+                )
             self.state.scaler.update()
 
 
@@ -116,10 +120,11 @@ class Step:
                 "with weight=, a step takes one step.backward for each micro-batch, and each with its weight. "
                 "Add up the micro-batch's losses first."
             )
+        context.guards.before_backward(loss)
         factor = self._share if weight is None else self._weigh(loss, as_weight(weight))
         weighted = loss.float() if factor == 1 else loss.float() * factor
         empty = weight is not None and not factor
-        with discarding_gradients(loss) if empty else nullcontext():
+        with discarding_gradients(loss, context.guards.optimizers.all_parameters()) if empty else nullcontext():
             (scaler.scale(weighted) if scaler else weighted).backward()
         share = weighted.new_zeros(()) if empty else weighted.detach().reshape(())
         context.own_loss = share if context.own_loss is None else context.own_loss + share
@@ -128,7 +133,8 @@ class Step:
 
     def _weigh(self, loss: torch.Tensor, weight: float) -> float:
         context, weight, self._weighed = self._context, weight if self.samples else 0.0, True
-        context.mean = context.mean or WeightedMean(context.peers, context.micro_batches, context.parameters)
+        known = context.guards.optimizers.all_parameters
+        context.mean = context.mean or WeightedMean(context.peers, context.micro_batches, known)
         context.mean.add(loss, weight, last=not context.waiting)
         if not context.waiting:
             context.settle()

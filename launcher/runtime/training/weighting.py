@@ -37,7 +37,7 @@ class WeightedMean:
         if first and self._micro_batches > 1:
             self._divisor = self._peers.sum([weight])[0] * self._micro_batches or 1.0
         if not last:
-            for leaf in chain(self._parameters() if first else (), _leaves(loss)):
+            for leaf in chain(self._parameters() if first else (), leaves_of(loss)):
                 if id(leaf) not in self._earlier:
                     self._earlier[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
                     if leaf.grad is not None:
@@ -72,15 +72,16 @@ def as_weight(weight: Any) -> float:
 
 
 @contextmanager
-def discarding_gradients(loss: torch.Tensor) -> Iterator[None]:
+def discarding_gradients(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """A mean over nothing is NaN, and so is 0 times that. The backward pass must still run, for the other ranks."""
     with ExitStack() as hooks:
-        for leaf in _leaves(loss):
+        for leaf in chain(leaves_of(loss), (each for each in parameters if each.requires_grad)):
             hooks.callback(leaf.register_hook(lambda each: None if each is None else torch.zeros_like(each)).remove)
         yield
 
 
-def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+def leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors that its backward pass gives a gradient, as far as its graph shows."""
     seen: set[Any] = {None}
     waiting: list[Any] = [(loss * 1).grad_fn]
     while waiting:

@@ -21,6 +21,7 @@ GUARDS = {
     "optimizer not in state": ("omissions.Omissions.note_step", "optimizer-left-out"),
     "schedule or best not in state": ("omissions.Omissions._warn_at_sight", "best-left-out"),
     "changing object not in state": ("omissions.Omissions.check", "average-left-out"),
+    "object made in mid-run": ("omissions.Omissions.look_for_latecomers", "reference-made-late"),
     "outside model unlike before": ("omissions.Omissions.unlike", "reference-loaded-once"),
 }
 

@@ -53,12 +53,13 @@ def test_the_gradient_and_the_loss_are_the_mean_over_all_tokens(tmp_path, world,
 
 def test_weights_reach_a_loose_tensor_and_a_layer_behind_a_reentrant_checkpoint(tmp_path):
     source = """
-job = runtime.init(scaling={"global_batch": 3, "device_batch": 1})
+job = runtime.init(scaling={"global_batch": 4, "device_batch": 1})
 hidden, loose = job.wrap(nn.PReLU(init=1)), torch.ones((), requires_grad=True)
-for step in job.loop([1.0, 9.0, 0.0], epochs=1):
+for step in job.loop([1.0, 9.0, 0.0, -1.0], epochs=1):
     for count in step:
-        if count:
-            step.backward(checkpoint(hidden, -loose * count.float(), use_reentrant=True), weight=count)
+        if count >= 0:
+            loss = checkpoint(hidden, -loose * count.float(), use_reentrant=True) * count / count
+            step.backward(loss, weight=count)
     assert (step.loss, loose.grad.item(), hidden.weight.grad.item()) == pytest.approx([-8.2] * 3)
 """
     run_source(tmp_path, PREAMBLE + source)

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ Collate = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class BatchRequest:
-    indices: list[int]
+    indices: Sequence[int]
     sample_seed: tuple[int | str, ...]  # each sample's index is added to it
     collate_seed: tuple[int | str, ...]
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.checkpoints.tensors.snapshot import CHANGES
 from launcher.runtime.checkpoints.tensors.tree import leaves
-from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.fingerprint import fingerprints, memory_of
 from launcher.runtime.training.guards.updates import Optimizers
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.state.holders import TrainingState
@@ -50,17 +50,13 @@ class Agreement:
         trained, rest = self._gather(states, others)
         now = fingerprints((trained | rest).items())
         first, first_start = self._peers.from_first((now, self._start))
-
-        def is_fault(path: str) -> bool:
-            if path not in trained or id(trained[path]) in self._synchronised:
-                return path in trained
-            began_alike = self._start.get(path) == first_start.get(path)
-            # A checkpoint would give every rank the first's, also where they were meant to differ.
-            return now[path] != self._start.get(path) and (began_alike or (self._state.saved and path not in others))
-
         # An optimizer that only some ranks have is no replica.
         unlike = [path for path in now if now[path] != first.get(path) and (path in first or path not in others)]
-        differing = self._peers.gather({path: (now[path], is_fault(path)) for path in unlike})
+        mine = {
+            path: (now[path], path in trained and self._is_fault(path, trained[path], now, first_start, others))
+            for path in unlike
+        }
+        differing = self._peers.gather(mine)
 
         def problem(path: str) -> str:
             values = [each[path][0] if path in each else first.get(path) for each in differing]
@@ -77,7 +73,23 @@ class Agreement:
         for path in (path for each in differing for path in each):
             if (holder := path.partition("/")[0]) not in self._warned:
                 self._warned.add(holder)
-                self._peers.say(f"Warning: {problem(path)}. Only rank 0's can be saved, and a resume gives it to all.")
+                effect = "Only rank 0's can be saved, and a resume gives it to all."
+                self._peers.say(f"Warning: {problem(path)}. {'Nothing synchronises it.' if path in others else effect}")
+
+    def _is_fault(
+        self, path: str, tensor: Any, now: Mapping[str, Any], first_start: Mapping[str, Any], others: Mapping[str, Any]
+    ) -> bool:
+        """Of a parameter, or of optimizer state, that is unlike rank 0's."""
+        if id(tensor) in self._synchronised:
+            return True
+        if now[path] == self._start.get(path):
+            return False
+        began_alike = self._start.get(path) == first_start.get(path)
+        if path in others:
+            # Otherwise it may be a probe of each rank's own.
+            return began_alike and id(tensor) in self._optimizers.in_the_loss
+        # A checkpoint would give every rank the first's, also where they were meant to differ.
+        return began_alike or self._state.saved
 
     def _gather(self, states: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters and optimizer state, and the rest."""
@@ -85,9 +97,9 @@ class Agreement:
         trained = {path: each for path, each in (state.parameters | dict(others)).items() if not is_sharded(each)}
         # DDP hands out rank 0's buffers before each step.
         buffers = [each for model in state.wrapped if model.replica for each in model.module.buffers()]
-        seen = set(map(_memory_of, [*trained.values(), *buffers]))
+        seen = set(map(memory_of, [*trained.values(), *buffers]))
         of_optimizers = {
-            _memory_of(leaf)
+            memory_of(leaf)
             for optimizer in state.optimizers.values()
             for _, leaf in leaves(list(getattr(optimizer, "state", {}).values()), "")
             if isinstance(leaf, torch.Tensor)
@@ -96,18 +108,13 @@ class Agreement:
             for path, leaf in leaves(states[name], name):
                 if not isinstance(leaf, torch.Tensor):
                     rest[path] = leaf
-                elif not (
-                    is_sharded(leaf) or path in trained or path.endswith(_BATCH_NORM) or _memory_of(leaf) in seen
-                ):
-                    belongs = isinstance(state.holders[name], Optimizer) or _memory_of(leaf) in of_optimizers
+                elif not (is_sharded(leaf) or path in trained or path.endswith(_BATCH_NORM) or memory_of(leaf) in seen):
+                    belongs = isinstance(state.holders[name], Optimizer) or memory_of(leaf) in of_optimizers
                     (trained if belongs else rest)[path] = leaf
+        for path, gradient in states.get(CHANGES, {}).get("gradients", {}).items():
+            if id(state.parameters[path]) in self._synchronised:
+                rest[f"the gradient that outlives the step for {path}"] = gradient
         return trained, rest
-
-
-def _memory_of(tensor: torch.Tensor) -> tuple[int, int] | int:
-    """The same for a tensor and the view of it that a state dict holds."""
-    ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return (tensor.data_ptr(), tensor.numel()) if ordinary else id(tensor)
 
 
 def _camps(values: list[Any]) -> str:

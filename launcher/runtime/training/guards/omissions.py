@@ -6,8 +6,9 @@ It only might be wrong: the script may set it anew at each step, or never use it
 from __future__ import annotations
 
 import gc
+import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -19,42 +20,45 @@ from torch.optim.lr_scheduler import LRScheduler
 from launcher.runtime.checkpoints.tensors.compound import is_sharded
 from launcher.runtime.checkpoints.tensors.tree import items_of, leaves
 from launcher.runtime.training.best import Best
-from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.fingerprint import fingerprints, memory_of
 from launcher.runtime.training.guards.names import describe
 from launcher.runtime.training.schedule import Schedule
 from launcher.runtime.training.state.holders import TrainingState
-from launcher.runtime.training.state.inventory import outermost
+from launcher.runtime.training.state.inventory import outermost, stateful_objects
 
 _MOST_ITEMS = 10_000  # a longer list is a dataset
+_KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Best)  # each has a check of its own
+_FIRST_SEARCH_SECONDS, _SEARCH_SHARE = 0.5, 0.002
 
 
 class Omissions:
     """For rank 0. It reads attributes and calls nothing of the script's, since that might wait for the other ranks."""
 
-    def __init__(self, state: TrainingState, objects: Iterable[Any], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, state: TrainingState, states: Mapping[str, Any], objects: Sequence[Any], say: Callable[[str], None]
+    ) -> None:
+        """`states` is what a checkpoint would take now."""
         self._say, self._held = say, state.held
-        self._tensors = {
-            id(tensor)
-            for each in self._held.values()
-            if isinstance(each, nn.Module)
-            for tensor in (*each.parameters(recurse=False), *each.buffers(recurse=False))
-        }
         self._warned: set[str] = set()
-        objects = [each for each in objects if each is not state.scaler]
+        self._began, self._searched = time.monotonic(), 0.0
+        # Weakly, or a model that the script has dropped would keep its memory.
+        self._known = weakref.WeakValueDictionary({id(each): each for each in objects if hasattr(each, "__weakref__")})
+        objects = [each for each in self._known.values() if each is not state.scaler]
         for each in objects:
             self._warn_at_sight(each, applied=any(each is schedule for schedule in state.schedules))
+        layers = [each for each in self._held.values() if isinstance(each, nn.Module)]
+        self._reached = {id(tensor) for layer in layers for tensor in _own_tensors(layer)}
+        self._saved = _saved_among(layers, states)
+        models = outermost(objects) if state.saved else []
         plain = [
-            each for each in objects if not isinstance(each, nn.Module | Optimizer | LRScheduler | Schedule | Best)
+            each for each in objects if state.saved and id(each) not in self._held and not isinstance(each, _KINDS)
         ]
-        outside = [*outermost(objects), *(each for each in plain if id(each) not in self._held)] if state.saved else []
-        # Weakly, or a model that the script has dropped would keep its memory.
-        self._watched = [
-            (weakref.ref(each), fingerprints(self._values(each))) for each in outside if hasattr(each, "__weakref__")
-        ]
+        self._watched = [(weakref.ref(each), fingerprints(self._values(each, self._saved))) for each in models + plain]
         self._digests = [
-            (reference, _digest(values))
-            for reference, values in self._watched
-            if values and isinstance(model := reference(), nn.Module) and not any(map(is_sharded, model.parameters()))
+            (weakref.ref(model), _digest(values))
+            for model in models
+            if not any(map(is_sharded, model.parameters()))
+            and (values := fingerprints(self._values(model, self._reached)))
         ]
 
     @property
@@ -83,16 +87,38 @@ class Omissions:
     def check(self, states: Mapping[str, Any]) -> None:
         saved: set[Any] | None = None
         for reference, before in list(self._watched):
-            now = {} if (each := reference()) is None else fingerprints(self._values(each))
+            now = {} if (each := reference()) is None else fingerprints(self._values(each, self._saved))
             if changed := [key for key, value in now.items() if value != before.get(key)]:
                 # An entry of `state` may save it by its value, without asking for its state dict.
                 saved = saved or set(fingerprints(leaves(states, "")).values())
                 if lost := [key for key in changed if now[key] not in saved]:
                     self._watched.remove((reference, before))
                     self._warn(
-                        f"{describe(each)} changes during training ({lost[0]}), but is not in `state`, so an "
-                        "interruption would reset it. Add it."
+                        f"{describe(each)} changes during training ({lost[0]}), and nothing in `state` saves that, so "
+                        "an interruption would reset it. Add it."
                     )
+
+    def look_for_latecomers(self) -> None:
+        """Going through all of Python's objects is slow, so it is left out while it has had its share of the time."""
+        start = time.monotonic()
+        if self._searched > _FIRST_SEARCH_SECONDS + _SEARCH_SHARE * (start - self._began):
+            return
+        if found := self._latecomers():
+            gc.collect()
+        for each in (each for reference in found if (each := reference()) is not None):
+            self._warn(
+                f"{describe(each)} was made after the loop began, so no checkpoint holds it. Unless a restarted script "
+                "would make the very same, make it before the loop and put it in `state`."
+            )
+        self._searched += time.monotonic() - start
+
+    def _latecomers(self) -> list[weakref.ref[Any]]:
+        new = [each for each in stateful_objects() if hasattr(each, "__weakref__") and id(each) not in self._known]
+        self._known.update({id(each): each for each in new})
+        whole = [*outermost(new), *(each for each in new if not isinstance(each, nn.Module | Optimizer))]
+        return [
+            weakref.ref(each) for each in whole if isinstance(each, Schedule) or any(self._values(each, self._reached))
+        ]
 
     def _warn_at_sight(self, each: Any, *, applied: bool) -> None:
         """These may change only after the first epoch."""
@@ -108,10 +134,10 @@ class Omissions:
         elif isinstance(each, LRScheduler) or "base_values" in getattr(each, "__dict__", {}):  # torch's, or timm's
             self._warn(f"the LR schedule {describe(each)} is not in `state`, so a resume would restart it. Add it.")
 
-    def _values(self, each: Any) -> Iterator[tuple[str, Any]]:
+    def _values(self, each: Any, passed_over: set[int]) -> Iterator[tuple[str, Any]]:
         if isinstance(each, nn.Module):
             tensors = (*each.named_parameters(), *each.named_buffers())
-            yield from ((key, tensor) for key, tensor in tensors if id(tensor) not in self._tensors)
+            yield from ((key, tensor) for key, tensor in tensors if id(tensor) not in passed_over)
             return
         for name, value in getattr(each, "__dict__", {}).items():
             items = items_of(value) if isinstance(value, dict | list) and len(value) <= _MOST_ITEMS else None
@@ -123,6 +149,21 @@ class Omissions:
         if text not in self._warned:
             self._warned.add(text)
             self._say(f"Warning: {text}")
+
+
+def _own_tensors(layer: nn.Module) -> list[torch.Tensor]:
+    return [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+
+
+def _saved_among(layers: list[nn.Module], states: Mapping[str, Any]) -> set[int]:
+    """An entry may ask a model for its state dict and keep only part, as a LoRA script does."""
+    taken = {memory_of(leaf) for _, leaf in leaves(states, "") if isinstance(leaf, torch.Tensor)}
+    caches = [getattr(layer, name) for layer in layers for name in vars(layer).get("_non_persistent_buffers_set", ())]
+    tensors = [tensor for layer in layers for tensor in _own_tensors(layer)]
+    # A shard or a wrapper cannot be recognised by its memory.
+    return {id(each) for each in tensors if memory_of(each) in taken or memory_of(each) == id(each)} | set(
+        map(id, caches)
+    )
 
 
 def _digest(values: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -30,10 +31,11 @@ class Guards:
     def __init__(self, peers: Peers, state: TrainingState, objects: Sequence[Any]) -> None:
         self._peers, self._state = peers, state
         self.optimizers = Optimizers(state, objects)
-        self.omissions = Omissions(state, objects, peers.say) if state and peers.rank == 0 else None
+        states = self._capture()
+        self.omissions = Omissions(state, states, objects, peers.say) if state and peers.rank == 0 else None
         self._agreement = Agreement(peers, state, self.optimizers) if peers.size > 1 else None
         self._keys = {
-            name: set(each.state_dict()) for name, each in state.holders.items() if isinstance(each, nn.Module)
+            name: set(states[name]) for name, each in state.holders.items() if isinstance(each, nn.Module) and states
         }
         self._steps = self._idle = 0
         self._resumed = False
@@ -48,6 +50,14 @@ class Guards:
         self._frozen = [each for each in self._state.parameters.values() if not each.requires_grad]
         if self._agreement:
             self._agreement.begin(self._capture())
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        if self._agreement and (self._steps + 1).bit_count() == 1:
+            self.optimizers.note_loss(loss)
+
+    def before_save(self) -> None:
+        if self.omissions:
+            self.omissions.look_for_latecomers()
 
     def before_update(self, optimizer: Optimizer, *, early: bool) -> None:
         """`early`: the step has micro-batches left."""
@@ -93,7 +103,7 @@ class Guards:
             self._agreement.check(step, states)
         if saver and self._steps == 1:
             self._check_round_trip(states, saver)
-        if self.omissions and states and self.due:
+        if self.omissions and states:
             self.omissions.check(states)
         for name, keys in self._keys.items():
             if other := keys ^ set(states.get(name, keys)):

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from launcher.runtime.training.guards.names import variable_for
 from launcher.runtime.training.state.holders import TrainingState
 from launcher.runtime.training.state.inventory import outermost
+from launcher.runtime.training.weighting import leaves_of
 
 
 class Optimizers:
@@ -25,6 +26,7 @@ class Optimizers:
         self._modules = weakref.WeakValueDictionary({id(each): each for each in outermost(objects)})
         self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._paths: dict[int, str] = {}
+        self.in_the_loss: set[int] = set()  # those of `other_parameters` that step.backward has reached
         for each in (*state.optimizers.values(), *objects):
             if isinstance(each, Optimizer) and hasattr(each, "param_groups"):
                 self._known[id(each)] = each
@@ -46,6 +48,10 @@ class Optimizers:
 
     def add(self, optimizer: Optimizer) -> None:
         self._known[id(optimizer)] = optimizer
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        if unseen := {id(each) for each in self.own_parameters()} - self._named - self.in_the_loss:
+            self.in_the_loss |= unseen.intersection(map(id, leaves_of(loss)))
 
     def all_parameters(self) -> Iterator[torch.Tensor]:
         yield from self._state.parameters.values()

@@ -16,10 +16,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from launcher.contract.manifest import CheckpointError
 from launcher.runtime.training.state.retune import BASE_RATES, Change
+
+_ADDED_AT = "added_at"  # in a group that was added in training: how often the scheduler had stepped by then
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Schedulers:
                     "runtime.Schedule."
                 )
             for group in groups[len(own.get("base_lrs", groups)) :]:
+                group.setdefault(_ADDED_AT, max(_count(each) for each in self._outer if each.optimizer is optimizer))
                 own["base_lrs"].append(group.setdefault("initial_lr", deepcopy(group["lr"])))
 
     def follow(
@@ -77,53 +80,46 @@ class Schedulers:
                 scheduler.step(at.epoch)
                 scheduler.step_update(at.position)
             elif id(scheduler) in self._start and _replayable(scheduler):
-                # A function's own settings cannot be seen, so a change shows only in its values.
-                hidden = at.other_length and any(
-                    "lr_lambdas" in vars(each) for each in self._beside(scheduler, self._all)
-                )
-                if reshaped or hidden:
-                    self._move(scheduler, at, say, reshaped=reshaped)
+                functions = [each for each in _within(scheduler) if isinstance(each, LambdaLR) and at.other_length]
+                if reshaped or any(_function_differs(each, changes) for each in functions):
+                    self._move(scheduler.optimizer, at, say)
 
-    def _beside(self, scheduler: LRScheduler, among: list[LRScheduler]) -> list[LRScheduler]:
-        return [each for each in among if each.optimizer is scheduler.optimizer]
-
-    def _move(self, scheduler: LRScheduler, at: ResumePoint, say: Callable[[str], None], *, reshaped: bool) -> None:
-        together = self._beside(scheduler, self._outer)
-        restored = {id(each): _Position(each) for each in together}
-        counts = {id(each): _count(each) - self._start[id(each)].count for each in together if _replayable(each)}
-        # One that has stepped with every step keeps its place in the epochs when the batch size changes.
-        moved = {key: at.position if count == at.position_then else count for key, count in counts.items()}
-        before = _rates(scheduler)
-        self._replay(together, moved if reshaped else counts)
-        if all(map(_close, before, _rates(scheduler))) and (moved == counts or not reshaped):
-            for each in together:
-                restored[id(each)].apply(each)
-            return
-        if moved != counts and not reshaped:
-            self._replay(together, moved)
-        say(
-            f"The LR follows the new curve, which has {_rates(scheduler)[0]:.6g} here. The old one had {before[0]:.6g}."
+    def _move(self, optimizer: Optimizer, at: ResumePoint, say: Callable[[str], None]) -> None:
+        together = [each for each in self._outer if each.optimizer is optimizer]
+        before = float(optimizer.param_groups[0]["lr"])
+        # A LambdaLR sets the LR, and the others multiply it.
+        replayed = sorted(
+            filter(_replayable, together), key=lambda each: (not isinstance(each, LambdaLR), _count(each))
         )
-        if len(counts) < len(together):
-            say("Warning: what a scheduler such as ReduceLROnPlateau had taken off the LR is not carried over.")
+        self._replay(optimizer, replayed, at)
+        if not math.isclose(before, after := float(optimizer.param_groups[0]["lr"])):
+            say(f"The LR follows the new curve, which has {after:.6g} here. The old one had {before:.6g}.")
+            if len(replayed) < len(together):
+                say("Warning: what a scheduler such as ReduceLROnPlateau had taken off the LR is not carried over.")
 
-    def _replay(self, together: list[LRScheduler], counts: dict[int, int]) -> None:
-        together = [each for each in together if id(each) in counts]
-        groups = together[0].optimizer.param_groups
-        known = len(self._start[id(together[0])].groups)
+    def _replay(self, optimizer: Optimizer, schedulers: list[LRScheduler], at: ResumePoint) -> None:
+        """Steps them from their start. A group that was added in training joins where it did then."""
+        counts = [_count(each) - self._start[id(each)].count for each in schedulers]
+        groups, known = optimizer.param_groups, len(self._start[id(schedulers[0])].groups)
         added, groups[known:] = groups[known:], []
+        for each in schedulers:
+            self._start[id(each)].apply(each)
+
+        def join(until: float) -> None:
+            while added and added[0].get(_ADDED_AT, 0) <= until:
+                groups.append(added.pop(0))
+                groups[-1]["lr"] = deepcopy(groups[-1].get("initial_lr", groups[-1]["lr"]))
+                self.extend(optimizer)
+
         with warnings.catch_warnings():
             # torch objects to a scheduler that steps before its optimizer.
             warnings.simplefilter("ignore")
-            for each in together:
-                self._start[id(each)].apply(each)
-            for each in together:
-                for _ in range(counts[id(each)]):
+            for each, count in zip(schedulers, counts, strict=True):
+                # One that has stepped with every step keeps its place in the epochs when the batch size changes.
+                for done in range(at.position if count == at.position_then else count):
+                    join(done)
                     each.step()
-        groups.extend(added)
-        self.extend(together[0].optimizer)
-        for group in added:
-            group["lr"] = group["initial_lr"] * float(groups[0]["lr"] / groups[0]["initial_lr"])
+        join(math.inf)
 
 
 class _Position:
@@ -169,9 +165,10 @@ def _reshapes(change: Change, count: int) -> bool:
     return True
 
 
-def _rates(scheduler: LRScheduler) -> list[float]:
-    return [float(group["lr"]) for group in scheduler.optimizer.param_groups]
-
-
-def _close(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=1e-9)
+def _function_differs(scheduler: LambdaLR, changes: Sequence[Change]) -> bool:
+    """A function's own settings cannot be seen, so a change shows only in its value."""
+    if scheduler.last_epoch < 0:
+        return False
+    base = next((change.then for change in changes if change.path.endswith("base_lrs/0")), scheduler.base_lrs[0])
+    now = float(base * scheduler.lr_lambdas[0](scheduler.last_epoch))
+    return not math.isclose(now, float(scheduler.get_last_lr()[0]), rel_tol=1e-6)

@@ -74,6 +74,7 @@ class TrainingState:
         self.gradients = LeftoverGradients(self.parameters)
         self._modes = Modes(self.models, self.parameters)
         self._schedulers = Schedulers(self.held.values())
+        self._numbers: dict[str, int] = {}  # as the script sets up objects of its own, once `rehearse` has noted them
         self.mesh: Any = None  # that of the sharded tensors, once `rehearse` has found any
         self.originals: dict[str, Any] = {}  # the wrapper tensors that the script makes before the loop, by path
 
@@ -127,7 +128,7 @@ class TrainingState:
     def capture(self) -> dict[str, Any]:
         states = {name: holder.state_dict() for name, holder in self.holders.items()}
         states |= {_SETUP: self._setup, _SCALER: self.scaler.state_dict() if self.scaler else None}
-        states[_LAYOUT] = {"groups": self.groups.members(), "dtypes": self._dtypes()}
+        states[_LAYOUT] = {"groups": self.groups.members(), "dtypes": self._dtypes(), "numbers": self._numbers}
         changes = {
             "modes": self._modes.switched(),
             "groups": self.groups.changed(),
@@ -142,6 +143,8 @@ class TrainingState:
     def rehearse(self) -> None:
         """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
         for name, state in self.capture().items():
+            if name in self.holders and not self._setup[name]["settings"] and type(state) is dict:
+                self._numbers |= {f"{name}/{key}": each for key, each in state.items() if type(each) is int}
             tree.encode(state, name, self._note_mesh)
             for path, leaf in tree.leaves(state, name):
                 if isinstance(leaf, torch.Tensor) and is_wrapper(local(leaf)):
@@ -176,6 +179,8 @@ class TrainingState:
         with loading_faithfully(self.optimizers.values(), uncast=layout.get("dtypes") == self._dtypes()):
             for name in [name for name in self.holders if name not in models]:
                 retuned[name] = self._load(name, checkpoint, setup[name], device)
+        if at.other_length:
+            self._warn_of_undone(layout.get("numbers", {}))
         for name, held in self.behind.items():
             self._schedulers.follow(held, retuned[name], at, self._say)
         self._restore_gradients(changes.get("gradients", {}))
@@ -192,9 +197,10 @@ class TrainingState:
             raise checkpoint.mismatch(f"its {name} is {theirs}, and this job's is {ours}")
         # These two move tensors to the device themselves, so it never holds two copies.
         standard = isinstance(holder, nn.Module | Optimizer)
-        state, changes = retune(
-            checkpoint.load(name, None if standard else device), then["settings"], now["settings"], name
-        )
+        state, changes = checkpoint.load(name, None if standard else device), list[Change]()
+        # An entry that gathers its state on rank 0 shows no settings on the others.
+        if now["settings"] is not None:
+            state, changes = retune(state, then["settings"], now["settings"], name)
         for line in filter(None, (change.announcement for change in changes)):
             self._say(line)
         given = {} if standard else fingerprints(tree.leaves(state, name))
@@ -207,6 +213,15 @@ class TrainingState:
         if lost := [path for path, value in given.items() if taken.get(path) != value]:
             self._say(f"Warning: {lost[0]} is not what the checkpoint holds. See that load_state_dict restores it.")
         return changes
+
+    def _warn_of_undone(self, then: Mapping[str, int]) -> None:
+        """In an object of the script's own, a setting cannot be told from state."""
+        for path in sorted(then.keys() & self._numbers.keys()):
+            if then[path] != self._numbers[path]:
+                self._say(
+                    f"Warning: {path} was set up as {then[path]} and now as {self._numbers[path]}, but it is restored "
+                    "from the checkpoint. If it is a setting, leave it out of state_dict()."
+                )
 
     def _restore_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
         dense = {id(self.parameters.get(path)) for path, gradient in gradients.items() if not gradient.is_sparse}

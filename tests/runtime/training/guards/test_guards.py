@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.storage import FolderStore
 from launcher.runtime.training.fingerprint import fingerprints
-from tests.support.ranks import Run
+from tests.support.ranks import Run, run_source
 
 HOLDER = """
 class Holder:
@@ -20,6 +20,14 @@ state["holder"] = holder = Holder()
 TEMPERATURE = """
 temperature = nn.Parameter(torch.ones(()) {})
 optimizer.param_groups[0]["params"].append(temperature)
+"""
+PART = """
+Holder.value = property(lambda _: {key: each for key, each in net.state_dict().items() if "running" not in key})
+del state["model"]
+"""
+PROBE = """
+probe = nn.PReLU()
+state["probing"] = torch.optim.SGD(probe.parameters(), lr=0.1)
 """
 EMA = "ema = torch.optim.swa_utils.AveragedModel(net)\n"
 
@@ -92,8 +100,9 @@ torch.optim.Adam([noise]).step()
         {"shard": True},
         {"before": BY_HAND + "best._model = model"},
         {"during": ATTACK},
+        {"batch_norm": True, "before": "model = torch.compile(model, backend='aot_eager')", "epochs": 1},
     ],
-    ids=["batch-norm", "batch-norm-in-a-copy", "shards", "averaged-by-hand", "an-optimizer-for-one-batch"],
+    ids=["batch-norm", "batch-norm-in-a-copy", "shards", "averaged-by-hand", "an-optimizer-for-one-batch", "compiled"],
 )
 def test_no_alarm_for(tmp_path, options):
     assert warnings_in(Run(tmp_path, **options).start(2).finish()) == []
@@ -105,6 +114,13 @@ def test_no_alarm_for(tmp_path, options):
     [
         ({"before": "del state['optimizer']"}, "the optimizer `optimizer` (SGD) steps, but is not in `state`"),
         ({"during": "if step.index == 5: fresh = torch.optim.Adam(net.parameters()); fresh.step()"}, "`fresh` (Adam)"),
+        ({"during": "if step.index == 6: " + EMA}, "`ema` (AveragedModel) was made after the loop began"),
+        ({"before": EMA, "during": "step.index == 10 and ema.update_parameters(net)"}, "`ema` (AveragedModel) changes"),
+        (
+            {"during": "if step.index == 6: late = torch.optim.lr_scheduler.StepLR(optimizer, 2)"},
+            "`late` (StepLR) was made after the loop began",
+        ),
+        ({"before": HOLDER + PART, "batch_norm": True}, "changes during training (module.1.running_mean)"),
         ({"before": "del state['best']"}, "`best` (Best), from job.best, is not in `state`"),
         ({"before": "del state['schedule']"}, "`schedule` (Schedule) is not in `state`, so the loop does not apply it"),
         ({"before": "del state['schedule']", "scheduler": "torch"}, "`schedule` (ExponentialLR) is not in `state`"),
@@ -153,6 +169,34 @@ def test_what_the_first_step_puts_in_the_state_and_cannot_be_stored_is_refused_t
     failed = Run(tmp_path, every=300.0, before=HOLDER, during="holder.value = object()").start(2).finish(1)
     assert failed.log.count("state holder/value is a object") >= 2
     assert list(failed.metric("loss")) == [1]
+
+
+@pytest.mark.job
+def test_a_probe_that_each_rank_trains_by_itself_goes_on_with_a_warning(tmp_path):
+    during = "probe.weight.grad = loss.detach()[None]; state['probing'].step()"
+    attempt = Run(tmp_path, before=PROBE, during=during).start(2).finish()
+    assert "Warning: probe/weight differs between the ranks after step 1" in attempt.log
+
+
+@pytest.mark.job
+def test_gradients_that_each_rank_carries_by_itself_are_warned_of(tmp_path):
+    source = """
+import torch
+from launcher import runtime
+job = runtime.init(scaling={"device_batch": 2})
+model = job.wrap(torch.nn.Linear(2, 1))
+for step in job.loop(torch.randn(8, 2), epochs=1, state={"model": model}):
+    with model.no_sync():
+        for batch in step:
+            step.backward(model(batch).mean())
+"""
+    attempt = run_source(tmp_path, source, 2, env={"LAUNCH_CHECKPOINT_DIR": str(tmp_path / "kept")})
+    assert "the gradient that outlives the step for model/weight differs between the ranks" in attempt.log
+
+
+def test_a_compressed_sparse_tensor_is_not_made_dense():
+    graphs = [torch.sparse_coo_tensor([[1], [to]], [1.0], (10**6, 10**6)).to_sparse_csr() for to in (2, 3)]
+    assert len(set(fingerprints(zip("ab", graphs, strict=True)).values())) == 2
 
 
 @given(

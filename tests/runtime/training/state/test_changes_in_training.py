@@ -143,7 +143,7 @@ def test_gradients_that_outlive_a_step_are_saved_only_if_they_count(tmp_path, co
     assert largest_difference(run.start(3).finish().weights(), undisturbed.start(3).finish().weights()) == 0
 
 
-def test_draws_around_an_evaluation_are_the_same_on_all_ranks_with_any_workers(tmp_path):
+def test_draws_in_and_after_an_evaluation_are_the_same_with_any_ranks_and_workers(tmp_path):
     source = """
 import random, numpy, torch
 from launcher import runtime
@@ -155,16 +155,15 @@ class Draws:
     __len__ = lambda self: 5
     __getitem__ = lambda self, index: draw()
 
-job, seen = runtime.init(), []
-for evaluate in (list, *(lambda n=n: list(job.shard(Draws(), batch_size=2, workers=n)) for n in (0, 1))):
-    torch.manual_seed(1), random.seed(1), numpy.random.seed(1)
-    evaluate()
-    seen += job.gather(draw())
+job, data, seen = runtime.init(), Draws(), []
+for workers in (None, 0, 1):
+    for step in job.loop(range(2), steps=1):
+        passes = [] if workers is None else [job.shard(data, batch_size=2, workers=workers) for _ in range(2)]
+        inside = [each for batches in passes for rank in job.gather([draw() for _ in batches]) for each in rank]
+        seen += job.gather(draw())
+    assert len(set(inside)) == len(inside)
+    print("inside", sorted(inside))
 assert len(set(seen)) == 1
-inside = []
-for workers in (0, 1):
-    torch.manual_seed(1)
-    inside.append([torch.rand(1).item() for _ in range(2) for _ in job.shard(Draws(), batch_size=2, workers=workers)])
-assert inside[0] == inside[1] and len(set(inside[0])) == len(inside[0])
 """
-    run_source(tmp_path, source, 2)
+    logs = [run_source(tmp_path / str(world), source, world).log for world in (1, 2)]
+    assert len({line for log in logs for line in log.splitlines() if line.startswith("inside [(")}) == 1

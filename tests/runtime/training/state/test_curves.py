@@ -55,13 +55,15 @@ del optimizer.param_groups[0]["params"][:2]
 state = {"model": model, "trainer": Trainer(), "best": best}
 """
     during = """
-if step.index == 0: optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.01})
-job.log(added=optimizer.param_groups[1]["lr"])
+if step.index == 2: optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.01})
+job.log(added=optimizer.param_groups[-1]["lr"])
 """
-    run = Run(tmp_path, scheduler="torch", before=SET_UP.format(CURVES[0]) + trainer, during=during)
+    options = {"scheduler": "torch", "before": SET_UP.format(CURVES[0]) + trainer, "during": during}
+    run, always = Run(tmp_path / "extended", **options), Run(tmp_path / "always", **options).start().finish()
     run.start(epochs=1).finish()
     extended = run.start().finish()
-    assert (extended.metric("lr")[7], extended.metric("added")[6]) == pytest.approx((0.025, 0.005))
+    assert extended.metric("lr")[7] == pytest.approx(0.025)
+    assert extended.metric("added") == pytest.approx(after(4, always.metric("added")))
 
 
 @pytest.mark.parametrize("curve", [CURVES[0], CURVES[-1]], ids=["cosine", "lambda"])
@@ -73,6 +75,37 @@ def test_a_curve_over_all_steps_keeps_its_place_in_the_epochs_when_the_batch_cha
     rates = run.start(2).finish().metric("lr")
     assert list(rates) == [9, 10, 11, 12]
     assert rates[9] == pytest.approx(0.025) and rates[9] > rates[10] > rates[11] > rates[12] > 0
+
+
+WARM_UP = """
+warm_up = state["warm_up"] = LambdaLR(optimizer, lambda done: min(1, (done + 1) / 3))
+class Both:
+    def step(self):
+        (warm_up if step.index < 2 else state["schedule"]).step()
+schedule = Both()
+"""
+
+
+@pytest.mark.parametrize("curve", ["ExponentialLR(optimizer, 0.5)", CURVES[0]], ids=["unchanged", "longer"])
+def test_a_warm_up_beside_another_scheduler_does_not_undo_it(tmp_path, curve):
+    options = {"scheduler": "torch", "before": SET_UP.format(curve) + WARM_UP}
+    run, always = Run(tmp_path / "extended", **options), Run(tmp_path / "always", **options).start().finish()
+    run.start(epochs=1).finish()
+    assert run.start().finish().metric("lr") == pytest.approx(after(4, always.metric("lr")))
+
+
+def test_a_scheduler_of_the_scripts_own_is_told_that_its_old_length_comes_back(tmp_path):
+    own = """
+class Own:
+    def __init__(self): self.done, self.total = 0, total
+    def step(self): self.done += 1
+    def state_dict(self): return dict(vars(self))
+    def load_state_dict(self, saved): vars(self).update(saved)
+state["schedule"] = schedule = Own()
+"""
+    run = Run(tmp_path, scheduler="torch", before=SET_UP.format("None") + own)
+    run.start(epochs=1).finish()
+    assert "Warning: schedule/total was set up as 4 and now as 12" in run.start().finish().log
 
 
 def test_timms_curve_is_followed_from_the_first_step(tmp_path):
