@@ -41,6 +41,8 @@ def outcome_of(recipe, folder, prelude=""):
     undisturbed.until(lambda: not undisturbed.running)
     if recipe.flaw and told(recipe, undisturbed):
         return "warned" if "result of" in undisturbed.log else "refused"
+    if recipe.flaw and any(process.exitcode for process in undisturbed.processes):
+        raise Unnoticed(f"{recipe} failed without the name of the cause:\n{undisturbed.log}")
     undisturbed.finish()
     attempts = [rough.interrupt(point, recipe.world) for point in recipe.interruptions]
     attempts.append(rough.start(recipe.world))
@@ -87,8 +89,8 @@ def test_without_a_guard_a_script_goes_wrong_unnoticed(tmp_path, guard):
     prelude = f"from launcher.runtime.training.guards import {method.split('.')[0]}\n{method} = lambda *_, **__: {{}}\n"
     with pytest.raises(Unnoticed):
         for recipe in (recipe for recipe in map(Recipe.of, IN_SOAK) if recipe.flaw == flaw):
-            assert outcome_of(recipe, tmp_path / f"guarded-{recipe.seed}")
             outcome_of(recipe, tmp_path / str(recipe.seed), prelude)
+    assert outcome_of(recipe, tmp_path / "guarded") in ("warned", "refused")
 
 
 @pytest.mark.slow
