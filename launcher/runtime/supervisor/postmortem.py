@@ -70,7 +70,9 @@ def examine_starter(code: int, output: list[str], host: Host) -> Failure:
     if "No module named 'torch'" in text:
         message = "`distribution: ddp` needs torch, and this Python has none. Install it, or set `distribution: none`."
         return Failure(host.name, message, exit_code=code, kind="import")
-    errors = [line for line in output if re.match(r"[\w.]+(Error|Exception)\b", line)] or output
+    errors = [line for line in output if re.match(r"[\w.]+(Error|Exception)\b", line)]
+    # What it last printed before a signal ended it is no cause.
+    errors = errors or (output if code >= 0 else [])
     ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     starter = "torchrun" if host.distributed else "the script's parent process"
     message = ": ".join([f"{starter} {ended}", *errors[-1:]])
