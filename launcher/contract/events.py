@@ -164,6 +164,10 @@ def parse_event(line: str) -> Event | None:
 
 
 def _checked(value: Any, annotation: str) -> Any:
+    if annotation.startswith("list["):
+        if not isinstance(value, list):
+            raise TypeError(annotation)
+        return [_checked(each, annotation[len("list[") : -1]) for each in value]
     if not any(type(value) in _JSON_TYPES[name] for name in annotation.split(" | ")):
         raise TypeError(annotation)
     if isinstance(value, (int, float)) and not abs(value) < LARGEST_NUMBER:  # NaN too

@@ -1,8 +1,9 @@
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from launcher.contract.events import CheckpointEvent, Event, format_event, parse_event
+from launcher.contract.events import CheckpointEvent, Event, UpdateEvent, format_event, parse_event
 
 (RELEASED_LOG,) = (Path(__file__).parents[1] / "formats/1/home/jobs").glob("*/log.tsv")
 
@@ -29,7 +30,19 @@ def test_each_event_of_a_released_log_is_read_and_written_alike():
         ('@launch/1 {"event":"checkpoint","step":99999999999999999999,"pause":1}', Event()),
         ('@launch/1 {"event":"checkpoint","step":3,"pause":1}', CheckpointEvent(3, 1)),
         ('[rank 0] @launch/1 {"event":"parked"}', Event()),
+        ('@launch/1 {"event":"update","number":1,"rates":[1,0.5],"gradient":[]}', UpdateEvent(1, [1, 0.5], [])),
+        ('@launch/1 {"event":"update","number":1,"rates":["1"],"gradient":[]}', Event()),
+        ('@launch/1 {"event":"update","number":1,"rates":[],"gradient":[NaN]}', Event()),
+        ('@launch/1 {"event":"update","number":1,"rates":0.5,"gradient":[]}', Event()),
     ],
 )
 def test_what_is_not_understood_raises_nothing(line, event):
     assert parse_event(line) == event
+
+
+@pytest.mark.parametrize("kind", Event.__subclasses__())
+@pytest.mark.parametrize("alternative", [0, -1])
+def test_every_event_is_read_as_it_was_written(kind, alternative):
+    samples = {"str": "é", "int": 3, "float": 0.5, "bool": True, "None": None, "list[float]": [0.5, -2.0]}
+    event = kind(*(samples[each.type.split(" | ")[alternative]] for each in fields(kind)))
+    assert parse_event(format_event(event)) == event
