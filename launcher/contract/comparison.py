@@ -19,3 +19,7 @@ class Comparison:
     some_nan: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # files that hold code, or are damaged in both folders
     uncompared: list[str] = field(default_factory=list)  # files whose bytes differ, and that gave no tensors
+    opaque: list[str] = field(default_factory=list)  # those of them that are more than a short text
+    # Files that one folder alone has, and that are no model. A model that one lacks is a mismatch.
+    only_first: list[str] = field(default_factory=list)
+    only_second: list[str] = field(default_factory=list)

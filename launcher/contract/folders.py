@@ -78,7 +78,7 @@ def can_be_key(name: str) -> bool:
     return not any("\ud800" <= character <= "\udfff" for character in name)
 
 
-def some_of(things: Sequence[object]) -> str:
+def some_of(things: Sequence[object], separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     more = f", and {len(things) - _NAMED:,} more" if len(things) > _NAMED else ""
-    return ", ".join(sorted(map(str, things))[:_NAMED]) + more
+    return separator.join(sorted(map(str, things))[:_NAMED]) + more

@@ -24,6 +24,9 @@ from launcher.contract.comparison import Comparison
 from launcher.runtime.checkpoints.tensors.tensorfile import TensorFile
 
 _TORCH_STARTS = (b"PK", b"\x80\x02")  # a zip file, or the older format's pickle
+# Formats of models that are not read here, and that no first bytes give away.
+_MODEL_SUFFIXES = {".bin", ".gguf", ".h5", ".hdf5", ".joblib", ".msgpack", ".onnx", ".pb", ".pickle", ".pkl", ".tflite"}
+_SHORT_TEXT_BYTES = 4096
 
 Keys = tuple[Any, ...]
 
@@ -38,7 +41,11 @@ def compare(one: Path, other: Path) -> Comparison:
     files = {path.relative_to(folder) for folder in (one, other) for path in folder.rglob("*") if path.is_file()}
     for file in sorted(files):
         if not ((one / file).is_file() and (other / file).is_file()):
-            found.mismatches.append(f"only one run has {file}")
+            folder, names = (one, found.only_first) if (one / file).is_file() else (other, found.only_second)
+            if _is_model(folder / file):
+                found.mismatches.append(f"only one run has {file}")
+            else:
+                names.append(str(file))
             continue
         these, those = _read(one / file), _read(other / file)
         if these.kind != those.kind:
@@ -48,10 +55,22 @@ def compare(one: Path, other: Path) -> Comparison:
             found.unread.append(str(file))
         if these.kind != "tensors" and not filecmp.cmp(one / file, other / file, shallow=False):
             found.uncompared.append(str(file))
+            if not (_is_short_text(one / file) and _is_short_text(other / file)):
+                found.opaque.append(str(file))
         for keys in {**these.leaves, **those.leaves}:
             name = f"{file}: {'.'.join(map(str, keys))}" if keys else str(file)
             _compare_leaves(name, these.leaves.get(keys), those.leaves.get(keys), found)
     return found
+
+
+def _is_model(path: Path) -> bool:
+    return not _MODEL_SUFFIXES.isdisjoint(path.suffixes) or _read(path).kind in ("tensors", "pickle", "unreadable")
+
+
+def _is_short_text(path: Path) -> bool:
+    if path.stat().st_size > _SHORT_TEXT_BYTES or _is_model(path):
+        return False
+    return {"\0", "\ufffd"}.isdisjoint(path.read_text("utf-8", errors="replace"))
 
 
 def _compare_leaves(name: str, one: Any, other: Any, found: Comparison) -> None:
@@ -124,7 +143,7 @@ def _read(path: Path) -> _Contents:
             return _Contents("tensors", dict(_leaves(torch.load(path, map_location="cpu", weights_only=True), ())))
     except Exception:  # a refused or damaged pickle can raise anything
         if path.suffix in (".safetensors", ".npy", ".npz"):
-            return _Contents("unreadable", {(): _digest(path.read_bytes())})
+            return _Contents("unreadable", {})
         with suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
             # torch keeps its tensors' bytes beside the pickle, numbered in an order that a resume may change.
             stores = [name for name in archive.namelist() if name.split("/")[1:2] == ["data"]]

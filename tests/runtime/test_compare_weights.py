@@ -2,13 +2,17 @@
 
 import argparse
 import math
+import pickle
 
 import numpy
 import pytest
 import torch
 
+from launcher.contract.comparison import Comparison
+from launcher.errors import LaunchError
 from launcher.runtime.checkpoints.tensors.tensorfile import serialized
 from launcher.runtime.compare_weights import compare
+from launcher.workflows.drill.remainder import weigh, without_varying_names
 from launcher.workflows.drill.verdicts import caveats, judge, why_nothing_shown
 
 ONES = torch.ones(4)
@@ -105,3 +109,62 @@ def test_weights_that_blew_up_in_both_runs_show_nothing(compared):
 
 def test_empty_tensors_show_nothing(compared):
     assert "no tensors to compare" in why_nothing_shown(compared(None, None, common=torch.empty(0)))
+
+
+UNREADABLE = {
+    "model.pt": (argparse.Namespace(w=ONES), argparse.Namespace(w=ONES * 2)),
+    "model.pkl": (pickle.dumps([0.5]), pickle.dumps([0.6])),
+    "cut.pkl": (pickle.dumps([0.5]), pickle.dumps([0.5])[:-3]),
+    "model.onnx": (b"\x08\x07a", b"\x08\x07b"),
+    "model": (b"\xff\x01", b"\xff\x02"),
+    "trees.json": (str([0.5] * 2000).encode(), str([0.6] * 2000).encode()),
+    "objects.npy": (numpy.array([{"w": 1}]), numpy.array([{"w": 2}])),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_model_that_cannot_be_read_and_differs_never_passes(compared, name):
+    found = compared(*UNREADABLE[name], name)
+    ruling = weigh(found, Comparison(), across_counts=False)
+    assert ruling.verdict == "diverged" and f"agree on {name}," in ruling.reason
+    with pytest.raises(LaunchError, match=f"differ in {name}, .* as a state dict"):
+        weigh(found, Comparison(), across_counts=True)
+
+
+def test_a_world_size_may_differ_across_counts_alone(compared):
+    found = compared(b'{"world_size": 1}', b'{"world_size": 2}', "run.json")
+    assert weigh(found, Comparison(), across_counts=True) is None
+    assert weigh(found, Comparison(), across_counts=False).verdict == "diverged"
+
+
+@pytest.mark.parametrize("across_counts", [False, True])
+def test_settings_that_differ_between_any_two_runs_pass(compared, across_counts):
+    found = compared(argparse.Namespace(folder="a"), argparse.Namespace(folder="b"), "training_args.bin")
+    assert weigh(found, found, across_counts=across_counts) is None
+
+
+def test_pickled_tensors_that_differ_between_any_two_runs_show_nothing(compared):
+    found = compared(*UNREADABLE["model.pt"])
+    with pytest.raises(LaunchError, match="cannot be read as tensors"):
+        weigh(found, found, across_counts=False)
+
+
+@pytest.mark.parametrize(
+    ("first", "disturbed", "again", "verdict"),
+    [
+        ("tfevents.100.host.7", "tfevents.130.host.8 tfevents.140.host.9", "tfevents.170.host.7", "identical"),
+        ("a-undisturbed-1f.log", "a-disturbed-ab.log", "a-again-2c.log", "identical"),
+        ("log-100", "log-130 crash.txt", "log-170", "diverged"),
+        ("log-100 log-0", "log-130", "log-170 log-0", "diverged"),
+        ("model-100.onnx", "model-130.onnx", "model-170.onnx", "diverged"),
+        ("model-100.pt", "model-130.pt", "model-170.pt", "diverged"),
+    ],
+)
+def test_a_file_that_each_run_names_anew_passes_unless_it_is_a_model(tmp_path, first, disturbed, again, verdict):
+    for folder, names in {"first": first, "disturbed": disturbed, "again": again}.items():
+        (tmp_path / folder).mkdir()
+        for path in (tmp_path / folder / name for name in ["common.pt", *names.split()]):
+            torch.save(ONES, path) if path.suffix == ".pt" else path.write_text("x")
+    found = without_varying_names(*(compare(tmp_path / "first", tmp_path / each) for each in ("disturbed", "again")))
+    assert judge(found).verdict == verdict
+    assert verdict == "diverged" or first in caveats(found)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 
 from launcher.backends.local.backend import LocalBackend
@@ -19,9 +20,9 @@ from launcher.plan.names import job_name
 from launcher.spec.load import respec
 from launcher.spec.model import JobSpec
 from launcher.spec.values import parse_interval
-from launcher.workflows.drill import verdicts
+from launcher.workflows.drill import remainder, verdicts
 from launcher.workflows.drill.faults import FAULTS, Fault, Observer, Seen, StepFaults, TimedFaults
-from launcher.workflows.drill.verdicts import OtherCount, Ruling, Verdict, listed
+from launcher.workflows.drill.verdicts import OtherCount, Ruling, Verdict
 from launcher.workflows.drill.weights import compare_models
 from launcher.workflows.lookups import looked_up
 from launcher.workflows.prepare import prepare
@@ -70,7 +71,7 @@ class DrillResult:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in ("identical", "close")
+        return self.verdict in verdicts.PASSES
 
 
 def run_drill(
@@ -101,15 +102,16 @@ class _Rehearsal:
         job, faults = self._run_disturbed("disturbed", self._counts)
         ruling, found = self._examine(job, faults)
         others = sorted({each.hosts for each in faults.attempts} - {self._counts[0]})
-        if found and ruling.verdict == "diverged" and others and not found.mismatches and self._tolerance is None:
+        may_be_rounding = ruling.verdict == "diverged" and others and self._tolerance is None
+        if found and may_be_rounding and not verdicts.mismatches(found):
             ruling = self._measure(found, others)
-        passed = ruling.verdict in ("identical", "close")
+        ruling = self._weigh_remainder(ruling, found, across_counts=bool(others))
         warnings = list(_warnings(faults.attempts, self._counts))
         if ruling.verdict == "close" and not others and self._tolerance is None:
             warnings.append("the host count did not change, so on a CPU an exact resume would be identical.")
         return DrillResult(
             ruling.verdict,
-            ruling.reason + (verdicts.caveats(found) if found and passed else ""),
+            ruling.reason + (verdicts.caveats(found) if found and ruling.passed else ""),
             _difference(found),
             _attempts(faults.attempts),
             self._baseline.name,
@@ -125,7 +127,7 @@ class _Rehearsal:
             raise LaunchError(f"the drill shows nothing: {job.name} ended before any fault had landed. {ending}")
         if failure:
             return Ruling("diverged", f"The job failed after an interruption: {failure.splitlines()[0]}"), None
-        found = compare_models(self._baseline, job, self._runner.image)
+        found = self._compare(job)
         if why := faults.why_restarted():
             return verdicts.restarted(why), found
         ruling = verdicts.judge(found, self._tolerance)
@@ -137,9 +139,6 @@ class _Rehearsal:
                     f"the drill shows nothing: {job.name} had no training left after its first interruption. "
                     "Give it more steps, and have it leave on SIGTERM."
                 )
-        # Across counts a value such as the world size rightly differs.
-        if ruling.verdict == "identical" and found.values and len({each.hosts for each in faults.attempts}) == 1:
-            ruling = self._weigh_values(found) or ruling
         return ruling, found
 
     def _measure(self, found: Comparison, others: list[int]) -> Ruling:
@@ -149,26 +148,37 @@ class _Rehearsal:
         job, faults = self._run_disturbed("one-count", [first], traced=True)
         ruling, steady = self._examine(job, faults)
         self._controls.append(ControlRun(job.name, first, True, _difference(steady)))
-        if ruling.verdict not in ("identical", "close"):
+        ruling = self._weigh_remainder(ruling, steady, across_counts=False)
+        if not ruling.passed:
             return Ruling(ruling.verdict, f"It goes wrong on {verdicts.hosts(first)} alone too. {ruling.reason}")
-        measured = [OtherCount(count, *self._run_control(f"on-{count}", count, traced=True)) for count in others]
+        measured = [self._run_other_count(count) for count in others]
         return verdicts.judge_across_counts(found, faults.attempts[0].updates, measured)
 
-    def _weigh_values(self, found: Comparison) -> Ruling | None:
-        """A date or a path differs between any two runs. What differs only after an interruption is lost state."""
-        logger.info("%s differs. A further run will show whether it always does.", found.values[0])
-        again, _ = self._run_control("again", self._counts[0])
-        varying = set(again.values)
-        if lost := [name for name in found.values if name not in varying]:
-            advice = "Put what it comes from in the checkpoint, or keep it out of the model folder."
-            return Ruling("diverged", f"Two undisturbed runs agree on {listed(lost)}, and this one does not. {advice}")
-        return None
+    def _weigh_remainder(self, ruling: Ruling, found: Comparison | None, *, across_counts: bool) -> Ruling:
+        if found and ruling.passed and remainder.in_doubt(found, across_counts=across_counts):
+            return remainder.weigh(found, self._again, across_counts=across_counts) or ruling
+        return ruling
 
-    def _run_control(self, label: str, count: int, *, traced: bool = False) -> tuple[Comparison, verdicts.Updates]:
-        job, seen = self._run_undisturbed(label, count, traced=traced)
+    @cached_property
+    def _again(self) -> Comparison:
+        """How two undisturbed runs differ. Blocks for the second."""
+        logger.info("The model folders differ in more than tensors. A further run will show whether they always do.")
+        job, _ = self._run_undisturbed("again", self._counts[0])
         found = compare_models(self._baseline, job, self._runner.image)
+        self._controls.append(ControlRun(job.name, self._counts[0], False, _difference(found)))
+        return found
+
+    def _compare(self, job: TrainingJob) -> Comparison:
+        found = compare_models(self._baseline, job, self._runner.image)
+        if (found.only_first or found.only_second) and not found.mismatches:
+            return remainder.without_varying_names(found, self._again)
+        return found
+
+    def _run_other_count(self, count: int) -> OtherCount:
+        job, seen = self._run_undisturbed(f"on-{count}", count, traced=True)
+        found = self._compare(job)
         self._controls.append(ControlRun(job.name, count, False, _difference(found)))
-        return found, seen.updates
+        return OtherCount(count, found, seen.updates)
 
     def _run_undisturbed(self, label: str, count: int, *, traced: bool = False) -> tuple[TrainingJob, Seen]:
         watching = Observer([count])

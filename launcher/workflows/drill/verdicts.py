@@ -8,10 +8,12 @@ from typing import Literal
 
 from launcher.contract.comparison import Comparison
 from launcher.contract.events import UpdateEvent
+from launcher.contract.folders import some_of
 
 Verdict = Literal["identical", "close", "diverged", "restarted"]
 Updates = Mapping[int, UpdateEvent]
 
+PASSES = ("identical", "close")
 TOLERANCE = 1e-5
 # Two runs that differ only in their rounding end about as far apart as any other two, to within this factor.
 _MARGIN = 10
@@ -20,9 +22,10 @@ _CEILING = 1e-2
 # bfloat16 moves a gradient by under 1%. Other samples, dropout masks or batch statistics move it by far more.
 _GRADIENT_TOLERANCE = 0.03
 _BATCH_NORM = ("running_mean", "running_var")
-_NAMED = 3
 
 _STATE_ADVICE = "Check that the checkpoint holds the optimizer and the scheduler, and that all randomness is seeded."
+_UNREAD = "Not read, because it is damaged or would unpickle code"
+SAVE_ADVICE = "Have the script write its model to SM_MODEL_DIR as a state dict, a safetensors file or a NumPy file."
 _BY_HAND = "If that is acceptable, set the bound with --tolerance."
 
 
@@ -30,6 +33,10 @@ _BY_HAND = "If that is acceptable, set the bound with --tolerance."
 class Ruling:
     verdict: Verdict
     reason: str
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in PASSES
 
 
 @dataclass(frozen=True)
@@ -49,12 +56,16 @@ def restarted(why: str) -> Ruling:
     )
 
 
+def mismatches(found: Comparison) -> list[str]:
+    return [*found.mismatches, *(f"only one run has {file}" for file in (*found.only_first, *found.only_second))]
+
+
 def judge(found: Comparison, tolerance: float | None = None) -> Ruling:
-    """Against a fixed bound. Values other than tensors are left to the caller."""
-    if found.mismatches:
+    """Against a fixed bound. Values other than tensors are left to `remainder`."""
+    if problems := mismatches(found):
         return Ruling(
             "diverged",
-            f"The two models do not correspond: {listed(found.mismatches, '; ')}. A run that was interrupted must "
+            f"The two models do not correspond: {some_of(problems, '; ')}. A run that was interrupted must "
             "leave the same files, also those written before the interruption. Logs belong in SM_OUTPUT_DATA_DIR.",
         )
     if not found.difference:
@@ -114,8 +125,8 @@ def judge_across_counts(found: Comparison, updates: Updates, others: Sequence[Ot
 
 def _dependence(updates: Updates, other: OtherCount) -> str | None:
     """What shows that the other count trains something else, and does not merely round otherwise."""
-    if other.comparison.mismatches:
-        return other.comparison.mismatches[0]
+    if problems := mismatches(other.comparison):
+        return problems[0]
     for number in sorted(updates.keys() & other.updates.keys()):
         one, two = updates[number], other.updates[number]
         if (len(one.rates), len(one.gradient)) != (len(two.rates), len(two.gradient)):
@@ -131,28 +142,21 @@ def _dependence(updates: Updates, other: OtherCount) -> str | None:
 
 def why_nothing_shown(found: Comparison) -> str | None:
     if found.all_nan:
-        return f"both runs end with nothing but NaN in {listed(found.all_nan)}. Find out why the training blows up."
+        return f"both runs end with nothing but NaN in {some_of(found.all_nan)}. Find out why the training blows up."
     if found.tensors:
         return None
-    unread = f" Not read, because it is damaged or would unpickle code: {listed(found.unread)}." if found.unread else ""
-    return (
-        f"the model folders hold no tensors to compare.{unread} Have the script write a state dict, safetensors or "
-        "NumPy file to SM_MODEL_DIR."
-    )
+    unread = f" {_UNREAD}: {some_of(found.unread)}." if found.unread else ""
+    return f"the model folders hold no tensors to compare.{unread} {SAVE_ADVICE}"
 
 
 def caveats(found: Comparison) -> str:
     """What a pass does not vouch for, as sentences to append."""
     lists = {
-        "Not read, because it is damaged or would unpickle code": found.unread,
+        _UNREAD: found.unread,
         "These differ too, and the verdict leaves them out": list(dict.fromkeys([*found.values, *found.uncompared])),
         "Both runs have a NaN in": found.some_nan,
     }
-    return "".join(f" {heading}: {listed(names)}." for heading, names in lists.items() if names)
-
-
-def listed(names: Sequence[str], separator: str = ", ") -> str:
-    return separator.join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
+    return "".join(f" {heading}: {some_of(names)}." for heading, names in lists.items() if names)
 
 
 def hosts(count: int) -> str:

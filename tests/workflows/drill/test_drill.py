@@ -141,6 +141,27 @@ def test_a_value_that_only_an_interruption_changes_is_diverged_and_a_date_is_not
     assert "agree on facts.npz: best, and" in result.reason
 
 
+PICKLES = "import pickle\nopen('model.pkl', 'wb').write(pickle.dumps(resumed))\n"
+
+
+def test_a_pickle_that_only_an_interruption_changes_is_diverged_though_the_tensors_are_close(tmp_path):
+    result = drill(with_ending(tmp_path, PICKLES + "numpy.save('head.npy', [1e-7 * resumed])"))
+    assert result.verdict == "diverged"
+    assert "agree on model.pkl, and" in result.reason
+
+
+def test_a_pickle_that_differs_across_host_counts_gives_no_verdict(tmp_path):
+    spec = with_ending(tmp_path, PICKLES, "os.environ['SM_CURRENT_HOST'] == 'algo-1' or sys.exit()")
+    done = launch("drill", spec, "--engine=process", "--hosts=1,2", expect=1)
+    assert "the drill shows nothing: the runs differ in model.pkl" in done.stderr
+
+
+def test_a_log_that_is_named_after_the_time_is_a_caveat(tmp_path):
+    result = drill(with_ending(tmp_path, "open(f'events.out.tfevents.{time.time_ns()}', 'w').write('x')"))
+    assert (result.verdict, len(result.controls)) == ("identical", 1)
+    assert "leaves them out: events.out.tfevents." in result.reason
+
+
 def test_a_rank_that_hangs_after_sigterm_is_in_the_summary_with_its_stacks(tmp_path, monkeypatch):
     monkeypatch.setenv("LAUNCH_GRACE_SECONDS", "4")
     handler = "import signal\ndef deadlock(*_): time.sleep(999)\nsignal.signal(signal.SIGTERM, deadlock)"
