@@ -34,7 +34,7 @@ class Curves:
         self._stretches: dict[str, _Stretch] = {}
         # For metrics whose printed step starts again with each epoch: what makes it count on.
         self._offsets: dict[str, int] = {}
-        self._from_loop: set[str] = set()
+        self._with_loop: set[str] = set()  # logged by an attempt that got to job.loop
         self._announced = self._looping = False
 
     @property
@@ -58,11 +58,12 @@ class Curves:
     def start_loop(self, *, resumed: bool) -> None:
         if resumed or not self._looping:
             self._drop_prelude(placed_too=resumed)
+        self._with_loop.update(self._stretches)
         self._looping = True
 
     def _drop_prelude(self, *, placed_too: bool) -> None:
         """The code before the loop runs in every attempt, on weights that are not restored yet. It redoes no step."""
-        for name in self._from_loop & self._joined.keys() & self._stretches.keys():
+        for name in self._with_loop & self._joined.keys() & self._stretches.keys():
             if placed_too or not self._stretches[name].placed:
                 del self._stretches[name]
 
@@ -74,7 +75,7 @@ class Curves:
         step = int(said[1]) if said else step
         speaker = (line.host, split_label(line.text)[0])
         if self._looping:
-            self._from_loop.update(values)
+            self._with_loop.update(values)
         for name, value in values.items():
             stretch = self._stretches.get(name) or self._begin(name, speaker, step)
             if stretch.speaker == speaker:

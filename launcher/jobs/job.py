@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
@@ -19,7 +19,7 @@ from launcher.contract.record import CapacityChoice, JobRecord
 from launcher.contract.storage import Store
 from launcher.errors import LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.artifacts import make_results_folder, unpack
-from launcher.jobs.logs import Log
+from launcher.jobs.logs import Log, LogLine
 from launcher.jobs.metrics import RECENT_LINES, last_values
 from launcher.jobs.progress import TOO_MANY_ATTEMPTS, lost_attempts, no_progress
 from launcher.jobs.status import BackendName, Status
@@ -51,16 +51,30 @@ class TrainingJob(Log):
         """
         status = self.with_progress(self.priced(self.describe()))
         with self.doing_without(f"the metrics of {self.name} are not known"):
-            lines = self.lines_backwards()
-            limit = None if status.has_ended and not quick else RECENT_LINES
-            status = replace(status, metrics=status.metrics | last_values(islice(lines, limit), self.metric_regexes()))
-            if next(lines, None):
-                notice = f"The metrics of {self.name} are from its last {limit:,} lines. `launch metrics` reads all."
-                self._say_once(logging.INFO, notice)
+            lines = self._lines_for_metrics(whole=status.has_ended and not quick)
+            status = replace(status, metrics=last_values(lines, self.metric_regexes(), status.metrics))
         with self.doing_without(f"the checkpoints of {self.name} are not known"):
             if stored := self.checkpoints():
                 status = replace(status, checkpoint_step=stored[-1].step, checkpoint_time=stored[-1].time)
         return status
+
+    def _lines_for_metrics(self, *, whole: bool) -> Iterator[LogLine]:
+        """Newest first, so what was read before the log fails is still right."""
+        count = 0
+        try:
+            for line in self.lines_backwards():
+                if count == RECENT_LINES:
+                    if not whole:
+                        notice = f"are from its last {count:,} lines. `launch metrics` reads all."
+                        self._say_once(logging.INFO, f"The metrics of {self.name} {notice}")
+                        return
+                    self._say_once(logging.INFO, f"Reading the long log of {self.name} for its metrics.")
+                count += 1
+                yield line
+        except ServiceError as error:
+            if not count:
+                raise
+            self._say_once(logging.WARNING, f"the metrics of {self.name} are only from the end of its log: {error}")
 
     @contextmanager
     def doing_without(self, consequence: str, failure: type[LaunchError] = ServiceError) -> Iterator[None]:

@@ -28,20 +28,33 @@ class MetricReader:
         return step, values
 
 
-def last_values(newest_first: Iterable[LogLine], regexes: Mapping[str, str]) -> dict[str, float]:
+def last_values(
+    newest_first: Iterable[LogLine], regexes: Mapping[str, str], reported: Mapping[str, float] | None = None
+) -> dict[str, float]:
+    """The log's, over those that the platform has `reported`, which are from the same lines.
+
+    What a script logs before its loop resumes is about the initial weights, and so is never a result.
+    """
     reader = MetricReader(regexes)
-    last: dict[str, float] = {}
-    # What a script logs before its loop resumes is about the initial weights, so any value from training outranks it.
-    prelude: dict[str, float] = {}
-    in_prelude = False
+    trained: dict[str, float] = {}
+    unlooped: dict[str, float] = {}  # from attempts that began no loop, perhaps because they ended before it
+    attempt: dict[str, float] = {}
+    untrained: set[str] = set()
+    in_prelude = looped = False
     for line in newest_first:
         event = parse_event(line.text)
         if isinstance(event, AttemptEvent):
-            in_prelude = False
-        elif isinstance(event, LoopEvent) and event.resumed:
-            in_prelude = True
-        elif in_prelude:
-            prelude = reader.read(line.text)[1] | prelude
-        else:
-            last = reader.read(line.text)[1] | last
-    return dict(sorted((prelude | last).items()))
+            unlooped, attempt = attempt | unlooped, {}
+            in_prelude = looped = False
+        elif isinstance(event, LoopEvent):
+            trained, attempt = attempt | trained, {}
+            in_prelude, looped = in_prelude or event.resumed, True
+        elif values := reader.read(line.text)[1]:
+            if in_prelude:
+                untrained.update(values)
+            elif looped:
+                trained = values | trained
+            else:
+                attempt = values | attempt
+    others = {**(reported or {}), **attempt, **unlooped}
+    return dict(sorted(({name: others[name] for name in others.keys() - untrained} | trained).items()))

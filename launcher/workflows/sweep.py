@@ -213,7 +213,7 @@ def _outcome(last: TrainingJob) -> Status:
     metrics = {name: value for status in statuses for name, value in status.metrics.items()}
     try:
         lines = chain.from_iterable(job.lines_backwards() for job in reversed(jobs))
-        metrics |= last_values(lines, last.metric_regexes())
+        metrics = last_values(lines, last.metric_regexes(), metrics)
     except AwsError as error:
         if not error.denied:
             raise

@@ -94,7 +94,7 @@ RESTARTS = {
     "no checkpoint and no step": ((*FIRST, "start", (None, 2), 0, (4, 2)), [(0, 1), (4, 2)]),
     "without job.loop": (("start", (0, 1), (4, 1), (8, 1), (12, 1), "start", (0, 2), (12, 2), (16, 2)), WHOLE),
     "without job.loop or a checkpoint": (("start", (0, 1), (4, 1), (8, 1), "start", (0, 2), (4, 2)), [(0, 2), (4, 2)]),
-    "logged only before the loop": (("start", (None, 1), 0, "start", (None, 2), 8), [(0, 1), (1, 2)]),
+    "logged only before the loop": (("start", (None, 1), 0, "start", (None, 2), 8), [(0, 1)]),
 }
 
 
@@ -109,7 +109,20 @@ def test_a_phase_that_the_platform_stamps_late_costs_no_point():
 
 def test_the_last_value_is_not_that_of_the_initial_weights():
     assert last_values(reversed(log_with(*FIRST, "start", (0, 0.1), 12)), {}) == {"accuracy": 1}
-    assert last_values(reversed(log_with("start", (0, 0.1), 12)), {}) == {"accuracy": 0.1}
+    assert last_values(reversed(log_with(*FIRST, "start", (0, 0.1))), {}) == {"accuracy": 1}
+    assert last_values(reversed(log_with(*FIRST, "start", (0, 0.1), "start", (0, 0.1), 12)), {}) == {"accuracy": 1}
+
+
+def test_a_resumed_job_that_trains_no_further_has_no_last_value_even_if_sagemaker_reports_one():
+    log = log_with("start", (0, 0.1), "start", (0, 0.1), 12)
+    assert last_values(reversed(log), {}, {"accuracy": 0.1, "other": 2}) == {"other": 2}
+
+
+@pytest.mark.parametrize(
+    "entries", [("start", (0, 2), 0), ("start", (0, 1), 12, (12, 2)), ("start", (4, 1), "start", (8, 2), "start")]
+)
+def test_a_first_attempt_a_resumed_loop_and_a_plain_script_have_a_last_value(entries):
+    assert last_values(reversed(log_with(*entries)), {}, {"accuracy": 9}) == {"accuracy": 2}
 
 
 @pytest.mark.parametrize("resumed_at", [0, 511, 512, 1300])

@@ -63,10 +63,21 @@ def test_results_come_from_the_whole_log_and_status_says_that_it_read_the_end(in
     for _ in range(RECENT_LINES):
         inert.logs.write(f"{ended.name}/algo-1-1700000000", "metrics: step=2 loss=1")
     whole = {"accuracy": 0.5, "loss": 1}
-    assert launch_json("wait", ended.name)["metrics"] == whole
+    waited = launch("wait", ended.name, "--json")
+    assert json.loads(waited.stdout)["metrics"] == whole and "Reading the long log" in waited.stderr
     assert launch_json("compare", ended.name)["jobs"][0]["metrics"] == whole
     done = launch("status", ended.name, "--json")
     assert json.loads(done.stdout)["metrics"] == {"loss": 1} and "last 10,000 lines" in done.stderr
+
+
+def test_the_values_that_were_read_before_a_throttle_are_kept(ended, monkeypatch, caplog):
+    def throttled(lines=ended.lines_backwards):
+        yield from lines()
+        raise ServiceError("AWS kept throttling")
+
+    monkeypatch.setattr(ended, "lines_backwards", throttled)
+    assert ended.status().metrics == {"accuracy": 0.5}
+    assert "only from the end of its log: AWS kept throttling" in caplog.text
 
 
 def test_an_unknown_name_with_sagemaker_out_of_reach_is_said_to_be_no_local_job():
