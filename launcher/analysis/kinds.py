@@ -37,7 +37,8 @@ _OF_PLATFORM = {
     "host-memory": r"Please use an instance type with more memory|Out of Memory\. Please use a larger instance",
     "disk": r"^ClientError: .*(No space left|[Nn]ot enough (disk )?space|[Ii]nsufficient disk space|volume size)",
     "permission": r"^ClientError: .*(Access ?Denied|not authorized|Forbidden|[Cc]ould not assume role|permission)",
-    "data": r"^ClientError: .*(Data download failed|No S3 objects found|Failed to download data|NoSuchBucket)",
+    "data": r"^ClientError: .*(Data download failed|No S3 objects found|Failed to download data|NoSuchBucket)"
+    r"|\Ainputs\.\S+: ",
 }
 
 

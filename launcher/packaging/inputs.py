@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterator
 
 from launcher.contract.folders import Keep, Odd, Oddity, files_under, printable, some_of
@@ -26,15 +27,29 @@ def list_files(path: str, odd: list[Oddity]) -> list[File]:
     return sorted(File.at(entry.path, name, entry.stat()) for name, entry in input_entries(path, odd))
 
 
-def check_input(channel: str, path: str, odd: list[Oddity]) -> None:
-    """Refuses an input from which data is missing, and names what else a job will not get."""
+def why_refused(path: str, odd: list[Oddity]) -> str | None:
+    """For an input from which data is missing."""
     if not (os.path.isdir(path) or os.path.isfile(path)):
-        raise UsageError(f"inputs.{channel}: {printable(path)} is {Odd.SPECIAL.value}. Save its data in a file.")
+        return f"{printable(path)} is {Odd.SPECIAL.value}. Save its data in a file."
     if dangling := [printable(each.name) for each in odd if each.kind is Odd.DANGLING]:
-        raise UsageError(
-            f"inputs.{channel}: {printable(path)} has links that lead nowhere, so the job would lack their data: "
+        return (
+            f"{printable(path)} has links that lead nowhere, so the job would lack their data: "
             f"{some_of(dangling)}. Restore what they point to, or remove them."
         )
+    return None
+
+
+def oddities(path: str) -> list[Oddity]:
+    odd: list[Oddity] = []
+    if os.path.isdir(path):
+        deque(input_entries(path, odd), maxlen=0)
+    return odd
+
+
+def check_input(channel: str, path: str, odd: list[Oddity]) -> None:
+    """Refuses an input from which data is missing, and names what else a job will not get."""
+    if reason := why_refused(path, odd):
+        raise UsageError(f"inputs.{channel}: {reason}")
     if odd:
         log.warning("inputs.%s: a copy of %s leaves out %s.", channel, printable(path), some_of(odd))
 
@@ -44,6 +59,9 @@ def _data_only(links: list[str]) -> Keep:
 
     def keeps(entry: os.DirEntry[str]) -> bool:
         if entry.is_symlink():
+            # Emacs locks a file that is being edited with a link to its user's name.
+            if entry.name.startswith(".#") and not os.path.exists(entry):
+                return False
             links.append(entry.path)
         # A disk that holds only the data set has this folder, which is root's.
         return is_data(entry) and (entry.name != "lost+found" or os.access(entry, os.R_OK))

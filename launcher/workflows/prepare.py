@@ -14,6 +14,7 @@ from launcher.contract.record import Code
 from launcher.errors import Problem, SpecError
 from launcher.home import home
 from launcher.packaging.bundle import Bundle, pack
+from launcher.packaging.inputs import oddities, why_refused
 from launcher.packaging.review import review
 from launcher.plan.build import make_plan
 from launcher.plan.choices import clusters
@@ -75,14 +76,17 @@ def validate(path: Path, overrides: Sequence[str] = ()) -> None:
     """Checks a spec as it would be submitted, and as it would run here where it has a `local:` section."""
     problems: list[Problem] = []
     try:
-        plan, _ = preview(load(path, overrides))
+        spec = load(path, overrides)
+        problems += _input_problems(spec)
+        plan, _ = preview(spec)
         for warning in plan.warnings:
             log.warning("%s", warning)
     except SpecError as error:
         problems += error.problems
     try:
         if "local" in file_layer(path).values or any(text.startswith(("local.", "local=")) for text in overrides):
-            load(path, overrides, local=True)
+            if refused := _input_problems(load(path, overrides, local=True)):
+                raise SpecError(refused)
     except SpecError as error:
         known = {(problem.where, problem.key) for problem in problems}
         problems += [
@@ -92,6 +96,13 @@ def validate(path: Path, overrides: Sequence[str] = ()) -> None:
         ]
     if problems:
         raise SpecError(problems)
+
+
+def _input_problems(spec: JobSpec) -> list[Problem]:
+    """Not part of `prepare`, since a start lists each folder anyway."""
+    paths = {name: each.uri for name, each in spec.inputs.items() if each.uri and each.is_local}
+    reasons = {name: why_refused(path, oddities(path)) for name, path in paths.items()}
+    return [spec.problem(("inputs", name), reason) for name, reason in reasons.items() if reason]
 
 
 def offline_plan(spec: JobSpec, code: Code, *, region: str | None = None, baked: bool = False) -> Plan:

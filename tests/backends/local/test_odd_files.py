@@ -5,8 +5,10 @@ import os
 
 import pytest
 
+from launcher.analysis.diagnosis import diagnose
 from launcher.backends.local import channels
 from launcher.backends.local.folder import JobFolder
+from launcher.backends.local.job import LocalJob
 from launcher.backends.local.mirror import Mirror
 from launcher.backends.local.trees import open_unpacked
 from launcher.errors import UsageError
@@ -75,6 +77,28 @@ def test_an_input_with_dangling_links_is_refused_by_name(tmp_path, monkeypatch, 
         (tmp_path / f"data/deep/{number}").symlink_to("1" if number == 1 else "gone")
     with pytest.raises(UsageError, match=r"inputs.train: .*lead nowhere.*: deep/1, deep/2, .*, and 4 more\. Restore"):
         run(plain_project(tmp_path / "job", "", "inputs: {train: ../data}"))
+
+
+@pytest.mark.parametrize("keys", ["inputs: {train: ../data}", "local: {inputs: {train: ../data}}"])
+def test_validate_and_why_name_an_inputs_dangling_links(tmp_path, launch_home, keys):
+    write_files(tmp_path / "data", {"real": ""})
+    (tmp_path / "data/lost.csv").symlink_to("gone")
+    spec = plain_project(tmp_path / "job", "", keys)
+    assert "their data: lost.csv." in launch("validate", spec, expect=2).stderr
+    with pytest.raises(UsageError):
+        run(spec)
+    (folder,) = (launch_home / "jobs").glob("*/log.tsv")
+    found = diagnose(LocalJob(folder.parent.name))
+    assert found.kind == "data" and "their data: lost.csv." in found.message
+
+
+@pytest.mark.job
+def test_an_editors_lock_in_an_input_is_passed_over(tmp_path):
+    write_files(tmp_path / "data", {"README": "1"})
+    (tmp_path / "data/.#README").symlink_to("me@host.123")
+    assert printed_json(run(plain_project(tmp_path / "job", READS_ITS_INPUT, "inputs: {train: ../data}"))) == {
+        "README": "1"
+    }
 
 
 def test_an_input_that_is_a_pipe_is_refused(tmp_path):
