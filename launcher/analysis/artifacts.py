@@ -13,7 +13,7 @@ def may_hold_files(job: TrainingJob, kind: Artifact) -> bool:
         if not (archive := job.open_artifact(kind)):
             return False
         with translated("s3:GetObject"), archive, tarfile.open(fileobj=archive, mode="r|*") as members:
-            return any(not member.isdir() for member in members)
+            return any(member.isfile() for member in members)
     except (LaunchError, tarfile.TarError):
         # `fetch` says what is wrong.
         return True

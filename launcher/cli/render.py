@@ -109,7 +109,7 @@ def _what_to_fetch(job: TrainingJob) -> str:
     if may_hold_files(job, "model"):
         return f"Get the model: {command}"
     output = f" Get its other output: {command}" if may_hold_files(job, "output") else ""
-    return f"The job left no model: nothing was saved into SM_MODEL_DIR.{output}"
+    return f"The job left no model: no file was saved into SM_MODEL_DIR.{output}"
 
 
 def log_line(line: LogLine, *, to_stderr: bool = False) -> None:

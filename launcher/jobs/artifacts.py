@@ -1,13 +1,12 @@
 """Puts what a job wrote on this machine."""
 
-import gzip
 import logging
 import tarfile
-import zlib
 from pathlib import Path
 from typing import IO
 
 from launcher.errors import LaunchError
+from launcher.packaging.tarballs import DAMAGE, checked_tarball
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +18,17 @@ def make_results_folder(folder: Path) -> None:
         (folder / ".launchignore").write_text("*\n")
 
 
-def unpack(archive: IO[bytes], folder: Path) -> None:
-    """Never writes outside `folder`, whatever names and links the archive holds."""
+def unpack(archive: IO[bytes], folder: Path) -> bool:
+    """Never writes outside `folder`, whatever names and links the archive holds.
+
+    False if it held links or pipes, and no file at all.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # tarfile's own gzip takes a stream that ends between two members for a whole one, and checks no checksum.
-        with gzip.GzipFile(fileobj=archive, mode="rb") as plain, tarfile.open(fileobj=plain, mode="r|") as members:
+        with checked_tarball(archive) as members:
             members.extractall(folder, filter=_inside)
-            plain.read()
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            return any(each.isfile() for each in members) or all(each.isdir() for each in members)
+    except DAMAGE as error:
         raise LaunchError(f"the archive for {folder} is damaged: {error}.") from None
 
 

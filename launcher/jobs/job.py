@@ -126,8 +126,8 @@ class TrainingJob(Log):
             if archive := self.open_artifact(kind):
                 with archive:
                     make_results_folder(Path(folder))
-                    unpack(archive, Path(folder) / kind)
-                unpacked.append(Path(folder) / kind)
+                    if unpack(archive, Path(folder) / kind):
+                        unpacked.append(Path(folder) / kind)
         if not unpacked:
             raise LaunchError(f"{self.name} is {status.status} and stored no model and no output.")
         return unpacked

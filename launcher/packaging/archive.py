@@ -6,7 +6,6 @@ import io
 import logging
 import stat
 import tarfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -15,11 +14,10 @@ from launcher.contract.folders import printable, some_of
 from launcher.contract.storage import replacing
 from launcher.errors import UsageError
 from launcher.packaging.contents import File, Fingerprint, forget_hashes
+from launcher.packaging.tarballs import DAMAGE, checked_tarball
 
 log = logging.getLogger(__name__)
 
-# What reading a .tar.gz raises when it is cut short or its bytes have changed.
-_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 # Zip files, and so wheels built from the source, cannot hold a date before 1980.
 _FIXED_TIME = 946_684_800
 
@@ -54,14 +52,12 @@ def holds_bundle(stream: IO[bytes], sha256: str) -> bool:
     """Whether the archive is whole, and its files are those of that hash."""
     found = Fingerprint()
     try:
-        with gzip.GzipFile(fileobj=stream, mode="rb") as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
+        with checked_tarball(stream) as archive:
             for member in archive:
                 if not (member.isfile() and (file := archive.extractfile(member))):
                     return False
                 found.add(member.name, bool(member.mode & stat.S_IXUSR), hashlib.sha256(file.read()).hexdigest())
-            # gzip checks its length and checksum only at the very end.
-            plain.read()
-    except _DAMAGE:
+    except DAMAGE:
         return False
     return found.sha256 == sha256
 

@@ -69,6 +69,8 @@ def last_line(job, capsys):
     [
         ("", None),
         ("os.mkdir(os.environ['SM_MODEL_DIR'] + '/empty')", None),
+        ("os.symlink('/gone.bin', os.environ['SM_MODEL_DIR'] + '/weights')", None),
+        ("os.mkfifo(os.environ['SM_MODEL_DIR'] + '/weights')", None),
         ("open(os.environ['SM_OUTPUT_DATA_DIR'] + '/scores', 'w')", "Get its other output"),
         ("open(os.environ['SM_MODEL_DIR'] + '/weights', 'w')", "Get the model"),
     ],

@@ -11,7 +11,7 @@ from launcher.backends.local.folder import JobFolder
 from launcher.backends.local.job import LocalJob
 from launcher.backends.local.mirror import Mirror
 from launcher.backends.local.trees import open_unpacked
-from launcher.errors import UsageError
+from launcher.errors import LaunchError, UsageError
 from launcher.jobs.artifacts import unpack
 from tests.support.command import launch
 from tests.support.local_runs import log_of, plain_project, run
@@ -35,6 +35,14 @@ def test_what_the_results_link_to_is_kept_and_the_rest_is_named(engine, tmp_path
     job = run(plain_project(tmp_path / "job", LINKS_ITS_RESULTS, "inputs: {train: ../data}"), engine=engine)
     check_linked_results(job, tmp_path / "out")
     assert files_in(JobFolder(job.name).root / "checkpoints") == {"step-1/state": "1", "last": "1", "far": "weights"}
+
+
+@pytest.mark.job
+def test_a_model_that_is_only_a_dangling_link_cannot_be_fetched(tmp_path, caplog):
+    job = run(plain_project(tmp_path, "import os\nos.symlink('/gone.bin', os.environ['SM_MODEL_DIR'] + '/weights')"))
+    with pytest.raises(LaunchError, match="stored no model"):
+        job.fetch(tmp_path / "out")
+    assert "not unpacked: 'weights'" in caplog.text
 
 
 @pytest.mark.job
