@@ -13,6 +13,7 @@ from launcher.plan.model import Plan
 from launcher.units import dollars, format_duration
 
 _SHOWN_FILES = 40
+_IF_USED = ", if the script uses it"
 
 
 def _document(made: Plan, bundle: Bundle) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def show_plan(made: Plan, bundle: Bundle, as_json: bool, *, keyed: bool = False)
 
 
 def _rows(made: Plan, uptake: Uptake, keyed: bool) -> dict[str, object]:
-    resources, lr = made.request["ResourceConfig"], made.scaling.lr
+    resources = made.request["ResourceConfig"]
     is_local = made.record_uri.startswith("file://")
     capacity = resources.get("InstancePreferences") or [resources]
     hosts = ", else ".join(f"{each['InstanceCount']} x {each['InstanceType']}" for each in capacity)
@@ -57,7 +58,7 @@ def _rows(made: Plan, uptake: Uptake, keyed: bool) -> dict[str, object]:
         "fallback": fallbacks and f"{fallbacks} more, tried by `submit --wait` or `launch wait`",
         "world size": _world_size(made, is_local),
         "batch": _batch(made, uptake),
-        "learning rate": lr and (f"{lr:g}" if uptake.lr else f"the script's own: {_not_given('lr', f'{lr:g}')}"),
+        "learning rate": _learning_rate(made.scaling.lr, uptake),
         "image": not is_local and (f"built by `submit`, and pushed to {repository}" if unbuilt else made.record.image),
         "checkpoints": _checkpoints(made, uptake),
         "time limit": format_duration(made.request["StoppingCondition"]["MaxRuntimeInSeconds"]),
@@ -67,6 +68,14 @@ def _rows(made: Plan, uptake: Uptake, keyed: bool) -> dict[str, object]:
 
 def _not_given(key: str, value: object) -> str:
     return f"it is not given ${{scaling.{key}}}, which is {value}"
+
+
+def _learning_rate(lr: float | None, uptake: Uptake) -> str | None:
+    if not lr:
+        return None
+    if uptake.certain and not uptake.lr:
+        return f"the script's own: {_not_given('lr', f'{lr:g}')}"
+    return f"{lr:g}" + _IF_USED * (not uptake.lr)
 
 
 def _world_size(made: Plan, is_local: bool) -> str:
@@ -84,23 +93,25 @@ def _batch(made: Plan, uptake: Uptake) -> str | None:
     scaling = made.scaling
     if not (scaling.global_batch or scaling.device_batch):
         return None
-    if not uptake.batch:
+    if uptake.certain and not uptake.batch:
         key = "device_batch" if scaling.device_batch else "global_batch"
         return f"the script's own: {_not_given(key, getattr(scaling, key))}"
     micro = f"{scaling.device_batch or '?'} per micro-batch"
-    if scaling.accumulation > 1 and not uptake.accumulation:
+    accumulates = scaling.accumulation == 1 or uptake.accumulation
+    if uptake.certain and not accumulates:
         return f"{micro}, and the script's own accumulation: {_not_given('accumulation', scaling.accumulation)}"
     idle = idle_share(scaling, made.world_size) if made.world_size else 0
     text = f"{scaling.global_batch or '?'} global, {micro}, accumulation {scaling.accumulation}"
-    return text + (f", {idle:.0%} idle" if idle else "")
+    return text + (f", {idle:.0%} idle" if idle else "") + _IF_USED * (not (uptake.batch and accumulates))
 
 
 def _checkpoints(made: Plan, uptake: Uptake) -> str:
     settings = made.record.settings.checkpoints
-    if not uptake.schedule:
+    if uptake.certain and not uptake.schedule:
         return f"{settings.uri} ({settings.sync}, only what the script saves by itself)"
     every = f"{settings.every_steps} steps" if settings.every_steps else format_duration(settings.every_seconds or 0)
-    return f"{settings.uri} ({settings.sync}, every {every})"
+    condition = "" if uptake.schedule else " if the script uses job.loop with state"
+    return f"{settings.uri} ({settings.sync}, every {every}{condition})"
 
 
 def _cost(made: Plan) -> str:

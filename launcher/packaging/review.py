@@ -36,7 +36,8 @@ def review(spec: JobSpec, bundle: Bundle) -> Findings:
             findings.warn("inputs", f"{where} reads SM_CHANNEL_{channel}, and the spec's inputs are: {have}.")
     _review_options(spec, bundle, findings)
     _review_imports(spec, bundle, findings)
-    if spec.checkpoints.every != Checkpoints().every and not Uptake.of(spec.to_dict(), script).schedule:
+    uptake = Uptake.of(spec.to_dict(), script)
+    if spec.checkpoints.every != Checkpoints().every and uptake.certain and not uptake.schedule:
         findings.warn("checkpoints.every", f"acts only through job.loop(state=...), and {entrypoint} has no such call.")
     return findings
 

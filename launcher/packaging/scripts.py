@@ -12,6 +12,7 @@ from launcher.packaging.metric_names import MetricNames
 
 _CHANNEL_VARIABLE = re.compile(r"SM_CHANNEL_([A-Z0-9_.-]+)")
 _LONGEST_SCRIPT = 1_000_000
+_RUNS_OTHER_CODE = {"import_module", "__import__", "run_module", "run_path", "exec_module", "exec"}
 
 
 @dataclass
@@ -44,6 +45,7 @@ class ScriptFacts:
     loops: bool = False  # it calls a method named as job.loop is
     loops_with_state: bool = False
     reads_scaling: bool = False
+    is_partial: bool = False  # it may run code that was not read
     syntax_errors: list[str] = field(default_factory=list)
 
     @property
@@ -61,6 +63,7 @@ def read_scripts(entrypoint: str, paths: Mapping[str, str]) -> ScriptFacts:
         words = {posixpath.basename(word) for word in re.findall(r"[\w./-]+", text.replace(".py", ""))}
         words |= {word.rpartition(".")[2] for word in words}
         waiting = [name for name in paths if name.endswith(".py") and Path(name).stem in words]
+        facts.is_partial = not waiting
     seen = set(waiting)
     while waiting:
         name = waiting.pop(0)
@@ -79,12 +82,14 @@ def module_files(module: str, entrypoint: str) -> list[str]:
 
 def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
     if path.stat().st_size > _LONGEST_SCRIPT:
+        facts.is_partial = True
         return set()
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(path.read_bytes(), name)
     except (SyntaxError, ValueError, RecursionError) as error:
         facts.syntax_errors.append(f"{name}:{getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}")
+        facts.is_partial = True
         return set()
     modules = set()
     options: list[tuple[str, Option]] = []
@@ -93,9 +98,10 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
         facts.metrics.note(node)
         if isinstance(node, ast.Call):
             _note_parser_use(node, facts)
+            facts.is_partial |= _called(node) in _RUNS_OTHER_CODE
             if getattr(node.func, "attr", None) == "loop":
                 facts.loops = True
-                facts.loops_with_state |= any(keyword.arg in ("state", None) for keyword in node.keywords)
+                facts.loops_with_state |= any(map(_may_give_state, node.keywords))
         elif isinstance(node, ast.Attribute):
             facts.reads_scaling |= node.attr == "scaling"
         elif isinstance(node, ast.ClassDef):
@@ -118,8 +124,16 @@ def _read(name: str, path: Path, facts: ScriptFacts) -> set[str]:
     return modules
 
 
+def _called(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _may_give_state(keyword: ast.keyword) -> bool:
+    return keyword.arg in ("state", None) and ast.unparse(keyword.value) != "None"
+
+
 def _note_parser_use(call: ast.Call, facts: ScriptFacts) -> None:
-    called = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    called = _called(call)
     facts.parses_strictly |= called == "parse_args"
     # A library's own parser, or one that is handed to a library, gains options there.
     is_other_kind = called.lower().endswith("parser") and called != "ArgumentParser"

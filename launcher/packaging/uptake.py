@@ -15,6 +15,7 @@ class Uptake:
     batch: bool
     accumulation: bool
     lr: bool
+    certain: bool  # otherwise a setting that is not seen to take effect still may
 
     @classmethod
     def of(cls, spec: dict[str, Any], script: ScriptFacts) -> "Uptake":
@@ -29,4 +30,5 @@ class Uptake:
             batch=loops or gets("global_batch", "device_batch", "accumulation"),
             accumulation=loops or gets("global_batch", "accumulation"),
             lr=gets("lr", "base_lr"),
+            certain=not script.is_partial,
         )

@@ -19,11 +19,16 @@ from tests.support.local_runs import plain_project, run
 SCALING = "scaling: {global_batch: 32, device_batch: 8, base_lr: 0.1}\n"
 RUNTIME = "from launcher import runtime\njob = runtime.init()\n"
 SAVES = RUNTIME + "job.loop([], steps=1, state={'a': job.scaling.lr})"
+DYNAMIC = "import importlib\nimportlib.import_module('pkg.train')"
 OWN = "the script's own"
 PLANS = {
     "a plain script's saves": ("", "", "checkpoints", "(managed, only what the script saves by itself)"),
     "a loop without state": (RUNTIME + "job.loop([], steps=1)", "", "checkpoints", "by itself"),
     "another library's loop": ("import events\nevents.loop(state=1)", "", "checkpoints", "by itself"),
+    "a state of None": (RUNTIME + "job.loop([], steps=1, state=None)", "", "checkpoints", "by itself"),
+    "the saves of unread code": (DYNAMIC, "", "checkpoints", "(managed, every 5m if the script uses job.loop"),
+    "the batch of unread code": (DYNAMIC, SCALING, "batch", "accumulation 4, if the script uses it"),
+    "the rate of unread code": (DYNAMIC, SCALING, "learning rate", "0.1, if the script uses it"),
     "a loop with state": (SAVES, "", "checkpoints", "(managed, every 5m)"),
     "a batch that is not passed": ("", SCALING, "batch", OWN),
     "a batch without its accumulation": ("", SCALING + "args: ['${scaling.device_batch}']", "batch", OWN),
@@ -51,7 +56,7 @@ def test_a_line_of_plan_says_only_what_will_happen(tmp_path, capsys, script, key
     assert said in line
 
 
-@pytest.mark.parametrize(("script", "warned"), [("", True), (SAVES, False)])
+@pytest.mark.parametrize(("script", "warned"), [("", True), (SAVES, False), (DYNAMIC, False)])
 def test_an_interval_that_nothing_acts_on_is_named(tmp_path, caplog, script, warned):
     preview(load(write_project(tmp_path, "entrypoint: train.py\ncheckpoints: {every: 1m}", train=script)))
     assert ("checkpoints.every: acts only through job.loop" in caplog.text) == warned
