@@ -3,7 +3,7 @@
 import re
 
 # Beyond any use, and small enough that the product of a few such numbers is still finite.
-LARGEST_NUMBER = 1e100
+LARGEST_IN_SPEC = 1e100
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
 
@@ -17,8 +17,8 @@ def parse_duration(text: str) -> float:
     if not re.fullmatch(f"(?:{_PART})+", text.strip()):
         raise ValueError(f"{text!r} is not a duration. Write one like 90s, 30m, 1h30m or 2d.")
     seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_PART, text))
-    if seconds > LARGEST_NUMBER:
-        raise ValueError(f"must be at most {LARGEST_NUMBER:g} seconds.")
+    if seconds > LARGEST_IN_SPEC:
+        raise ValueError(f"must be at most {LARGEST_IN_SPEC:g} seconds.")
     return seconds
 
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, fields
 from time import time as now
 from typing import Any
 
-from launcher.contract.lines import LARGEST_NUMBER, split_label
+from launcher.contract.lines import LARGEST_IN_LOG, split_label
 
 EVENT_MARK = "@launch/1 "
 
@@ -170,7 +170,7 @@ def _checked(value: Any, annotation: str) -> Any:
         return [_checked(each, annotation[len("list[") : -1]) for each in value]
     if not any(type(value) in _JSON_TYPES[name] for name in annotation.split(" | ")):
         raise TypeError(annotation)
-    if isinstance(value, (int, float)) and not abs(value) < LARGEST_NUMBER:  # NaN too
+    if isinstance(value, (int, float)) and not abs(value) < LARGEST_IN_LOG:  # NaN too
         raise TypeError(annotation)
     # JSON can spell half a surrogate pair, which cannot be printed.
     return value.encode(errors="replace").decode() if isinstance(value, str) else value

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 SUPERVISOR_LABEL = "[launch] "
 METRICS_MARK = "metrics: "
 # For a step, and any number in an event. TensorBoard takes none larger.
-LARGEST_NUMBER = 2**63
+LARGEST_IN_LOG = 2**63
 
 _RANK_LABEL = re.compile(r"\[rank (\d{1,9})\] ")
 _METRIC = re.compile(r" ([^\s=]+)=(\S+)")
@@ -53,7 +53,7 @@ def parse_metrics(line: str) -> tuple[int | None, dict[str, float]] | None:
         step = int(metrics.pop("step")) if "step" in metrics else None
     except (ValueError, OverflowError):
         return None
-    return (step, metrics) if metrics and abs(step or 0) < LARGEST_NUMBER else None
+    return (step, metrics) if metrics and abs(step or 0) < LARGEST_IN_LOG else None
 
 
 def metric_regex(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.errors import REGEX_ERRORS
-from launcher.units import LARGEST_NUMBER, parse_duration
+from launcher.units import LARGEST_IN_SPEC, parse_duration
 
 _STEPS = re.compile(r"(\d+) ?steps?")
 # Far beyond any cluster. A local run would use up the memory in laying out a count that was mistyped.
@@ -60,8 +60,8 @@ def check_cluster_size(count: int) -> int:
 
 
 def _check_size(number: float) -> float:
-    if not 1 / LARGEST_NUMBER <= number <= LARGEST_NUMBER:
-        raise ValueError(f"must be between {1 / LARGEST_NUMBER:g} and {LARGEST_NUMBER:g}, not {number:g}.")
+    if not 1 / LARGEST_IN_SPEC <= number <= LARGEST_IN_SPEC:
+        raise ValueError(f"must be between {1 / LARGEST_IN_SPEC:g} and {LARGEST_IN_SPEC:g}, not {number:g}.")
     return number
 
 
