@@ -23,3 +23,4 @@ class Comparison:
     # Files that one folder alone has, and that are no model. A model that one lacks is a mismatch.
     only_first: list[str] = field(default_factory=list)
     only_second: list[str] = field(default_factory=list)
+    renamed: list[str] = field(default_factory=list)  # those of them that each run is found to name anew

@@ -84,9 +84,10 @@ def validate(path: Path, overrides: Sequence[str] = ()) -> None:
     except SpecError as error:
         problems += error.problems
     try:
-        if "local" in file_layer(path).values or any(text.startswith(("local.", "local=")) for text in overrides):
-            if refused := _input_problems(load(path, overrides, local=True)):
-                raise SpecError(refused)
+        is_set = any(text.startswith(("local.", "local=")) for text in overrides)
+        has_local = "local" in file_layer(path).values or is_set
+        if has_local and (refused := _input_problems(load(path, overrides, local=True))):
+            raise SpecError(refused)
     except SpecError as error:
         known = {(problem.where, problem.key) for problem in problems}
         problems += [

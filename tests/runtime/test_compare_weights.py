@@ -167,4 +167,5 @@ def test_a_file_that_each_run_names_anew_passes_unless_it_is_a_model(tmp_path, f
             torch.save(ONES, path) if path.suffix == ".pt" else path.write_text("x")
     found = without_varying_names(*(compare(tmp_path / "first", tmp_path / each) for each in ("disturbed", "again")))
     assert judge(found).verdict == verdict
+    assert weigh(found, Comparison(), across_counts=False) is None
     assert verdict == "diverged" or first in caveats(found)

@@ -36,13 +36,13 @@ def weigh(found: Comparison, again: Comparison, *, across_counts: bool) -> Rulin
 
 
 def without_varying_names(found: Comparison, again: Comparison) -> Comparison:
-    """Files that each run names anew, as TensorBoard's are, become ones that merely differ."""
+    """Files that each run names anew, as TensorBoard's are, are no mismatch."""
     pairs = list(product(set(map(_words, again.only_first)), set(map(_words, again.only_second))))
     varying = {*again.only_first} & {*found.only_first}
     varying |= {name for name in found.only_second if any(_fits(_words(name), *pair) for pair in pairs)}
     return replace(
         found,
-        uncompared=[*found.uncompared, *sorted(varying)],
+        renamed=sorted(varying),
         only_first=[name for name in found.only_first if name not in varying],
         only_second=[name for name in found.only_second if name not in varying],
     )

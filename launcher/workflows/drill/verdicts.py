@@ -154,6 +154,7 @@ def caveats(found: Comparison) -> str:
     lists = {
         _UNREAD: found.unread,
         "These differ too, and the verdict leaves them out": list(dict.fromkeys([*found.values, *found.uncompared])),
+        "Each run names these anew, so they were not compared": found.renamed,
         "Both runs have a NaN in": found.some_nan,
     }
     return "".join(f" {heading}: {some_of(names)}." for heading, names in lists.items() if names)

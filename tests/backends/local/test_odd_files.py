@@ -13,7 +13,7 @@ from launcher.backends.local.mirror import Mirror
 from launcher.backends.local.trees import open_unpacked
 from launcher.errors import LaunchError, UsageError
 from launcher.jobs.artifacts import unpack
-from tests.support.command import launch
+from tests.support.command import launch, write_project
 from tests.support.local_runs import log_of, plain_project, run
 from tests.support.odd_files import KEYS, LATIN_1, LINKS_ITS_RESULTS, NAMES, check_linked_results, files_in, write_files
 
@@ -91,7 +91,7 @@ def test_an_input_with_dangling_links_is_refused_by_name(tmp_path, monkeypatch, 
 def test_validate_and_why_name_an_inputs_dangling_links(tmp_path, launch_home, keys):
     write_files(tmp_path / "data", {"real": ""})
     (tmp_path / "data/lost.csv").symlink_to("gone")
-    spec = plain_project(tmp_path / "job", "", keys)
+    spec = write_project(tmp_path / "job", f"entrypoint: train.py\n{keys}")
     assert "their data: lost.csv." in launch("validate", spec, expect=2).stderr
     with pytest.raises(UsageError):
         run(spec)

@@ -159,7 +159,7 @@ def test_a_pickle_that_differs_across_host_counts_gives_no_verdict(tmp_path):
 def test_a_log_that_is_named_after_the_time_is_a_caveat(tmp_path):
     result = drill(with_ending(tmp_path, "open(f'events.out.tfevents.{time.time_ns()}', 'w').write('x')"))
     assert (result.verdict, len(result.controls)) == ("identical", 1)
-    assert "leaves them out: events.out.tfevents." in result.reason
+    assert "not compared: events.out.tfevents." in result.reason
 
 
 def test_a_rank_that_hangs_after_sigterm_is_in_the_summary_with_its_stacks(tmp_path, monkeypatch):
