@@ -5,13 +5,15 @@ import os
 
 import pytest
 
+from launcher.analysis.diagnosis import diagnose
 from launcher.backends.local import channels
 from launcher.backends.local.folder import JobFolder
+from launcher.backends.local.job import LocalJob
 from launcher.backends.local.mirror import Mirror
 from launcher.backends.local.trees import open_unpacked
-from launcher.errors import UsageError
+from launcher.errors import LaunchError, UsageError
 from launcher.jobs.artifacts import unpack
-from tests.support.command import launch
+from tests.support.command import launch, write_project
 from tests.support.local_runs import log_of, plain_project, run
 from tests.support.odd_files import KEYS, LATIN_1, LINKS_ITS_RESULTS, NAMES, check_linked_results, files_in, write_files
 
@@ -33,6 +35,14 @@ def test_what_the_results_link_to_is_kept_and_the_rest_is_named(engine, tmp_path
     job = run(plain_project(tmp_path / "job", LINKS_ITS_RESULTS, "inputs: {train: ../data}"), engine=engine)
     check_linked_results(job, tmp_path / "out")
     assert files_in(JobFolder(job.name).root / "checkpoints") == {"step-1/state": "1", "last": "1", "far": "weights"}
+
+
+@pytest.mark.job
+def test_a_model_that_is_only_a_dangling_link_cannot_be_fetched(tmp_path, caplog):
+    job = run(plain_project(tmp_path, "import os\nos.symlink('/gone.bin', os.environ['SM_MODEL_DIR'] + '/weights')"))
+    with pytest.raises(LaunchError, match="stored no model"):
+        job.fetch(tmp_path / "out")
+    assert "not unpacked: 'weights'" in caplog.text
 
 
 @pytest.mark.job
@@ -75,6 +85,28 @@ def test_an_input_with_dangling_links_is_refused_by_name(tmp_path, monkeypatch, 
         (tmp_path / f"data/deep/{number}").symlink_to("1" if number == 1 else "gone")
     with pytest.raises(UsageError, match=r"inputs.train: .*lead nowhere.*: deep/1, deep/2, .*, and 4 more\. Restore"):
         run(plain_project(tmp_path / "job", "", "inputs: {train: ../data}"))
+
+
+@pytest.mark.parametrize("keys", ["inputs: {train: ../data}", "local: {inputs: {train: ../data}}"])
+def test_validate_and_why_name_an_inputs_dangling_links(tmp_path, launch_home, keys):
+    write_files(tmp_path / "data", {"real": ""})
+    (tmp_path / "data/lost.csv").symlink_to("gone")
+    spec = write_project(tmp_path / "job", f"entrypoint: train.py\n{keys}")
+    assert "their data: lost.csv." in launch("validate", spec, expect=2).stderr
+    with pytest.raises(UsageError):
+        run(spec)
+    (folder,) = (launch_home / "jobs").glob("*/log.tsv")
+    found = diagnose(LocalJob(folder.parent.name))
+    assert found.kind == "data" and "their data: lost.csv." in found.message
+
+
+@pytest.mark.job
+def test_an_editors_lock_in_an_input_is_passed_over(tmp_path):
+    write_files(tmp_path / "data", {"README": "1"})
+    (tmp_path / "data/.#README").symlink_to("me@host.123")
+    assert printed_json(run(plain_project(tmp_path / "job", READS_ITS_INPUT, "inputs: {train: ../data}"))) == {
+        "README": "1"
+    }
 
 
 def test_an_input_that_is_a_pipe_is_refused(tmp_path):
