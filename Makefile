@@ -40,7 +40,7 @@ checks: compiled
 	$(BIN)/pytest -m slow -k 'not soak' -ra -s
 
 soak: compiled
-	$(BIN)/pytest -m slow -k soak -ra -s
+	RANKS_PRELOAD=torchao.optim $(BIN)/pytest -m slow -k soak -ra -s
 
 bench: compiled
 	$(BIN)/python -m benchmarks

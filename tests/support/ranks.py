@@ -9,6 +9,7 @@ import runpy
 import signal
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -23,9 +24,10 @@ PATIENCE = 240
 _BECOME_RANK = str(Path(__file__).with_name("become_rank.py"))
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "boto3", "torch._dynamo", "torch.distributed.fsdp", "launcher.runtime.training.start"]
-)
+_PRELOADED = ["pytest", "boto3", "torch._dynamo", "torch.distributed.fsdp", "launcher.runtime.training.start"]
+_CONTEXT.set_forkserver_preload([*_PRELOADED, *os.environ.get("RANKS_PRELOAD", "").split()])
+# Starting one process polls all others, and of two threads that poll an ended one, the second makes its exit code 255.
+_POLLING = threading.Lock()
 
 
 # Below those that the kernel hands out, one of which another test's ranks could take before ours listen.
@@ -74,7 +76,8 @@ class Attempt:
             self._logs[-1].touch()
             settings = {"rank": (str(script), arguments, variables, self._logs[-1])}
             process = _CONTEXT.Process(target=runpy.run_path, args=(_BECOME_RANK, settings))
-            process.start()
+            with _POLLING:
+                process.start()
             self.processes.append(process)
 
     def log_of(self, rank):
@@ -86,7 +89,8 @@ class Attempt:
 
     @property
     def running(self):
-        return any(process.is_alive() for process in self.processes)
+        with _POLLING:
+            return any(process.is_alive() for process in self.processes)
 
     def events(self, name):
         return events_in(self.log_of(0), name)
@@ -116,14 +120,16 @@ class Attempt:
                 try:
                     os.killpg(process.pid, number)
                 except ProcessLookupError:
-                    if process.is_alive():
-                        os.kill(process.pid, number)
+                    with _POLLING:
+                        if process.is_alive():
+                            os.kill(process.pid, number)
         return self
 
     def kill(self):
         self.signal(signal.SIGKILL)
         for process in self.processes:
-            process.join()
+            with _POLLING:
+                process.join()
         return self
 
     def finish(self, expect=0):

@@ -100,7 +100,7 @@ def test_soak_of_generated_scripts(tmp_path):
         try:
             outcome = outcome_of(Recipe.of(seed), tmp_path / str(seed))
         except AssertionError as error:
-            print(f"seed {seed}, in {tmp_path / str(seed)}: {str(error)[-600:]}", flush=True)
+            print(f"seed {seed}, in {tmp_path / str(seed)}: {str(error)[:600]}", flush=True)
             return "failed"
         shutil.rmtree(tmp_path / str(seed))
         return outcome
