@@ -13,10 +13,14 @@ from launcher.contract.folders import some_of
 from launcher.errors import LaunchError
 from launcher.workflows.drill.verdicts import SAVE_ADVICE, Ruling
 
+# A record of the attempt, which a restart rightly begins anew.
+_LOG = re.compile(r"\.log$|\.tfevents\.|(?<![a-z])(logs?|history|metrics)\.(txt|csv|tsv|jsonl?)$")
+
 
 def in_doubt(found: Comparison, *, across_counts: bool) -> list[str]:
     """Across counts a small value, such as the world size, rightly differs."""
-    return found.opaque if across_counts else list(dict.fromkeys([*found.values, *found.uncompared]))
+    names = found.opaque if across_counts else dict.fromkeys([*found.values, *found.uncompared])
+    return [name for name in names if not _LOG.search(name)]
 
 
 def weigh(found: Comparison, again: Comparison, *, across_counts: bool) -> Ruling | None:

@@ -156,8 +156,9 @@ def test_a_pickle_that_differs_across_host_counts_gives_no_verdict(tmp_path):
     assert "the drill shows nothing: the runs differ in model.pkl" in done.stderr
 
 
-def test_a_log_that_is_named_after_the_time_is_a_caveat(tmp_path):
-    result = drill(with_ending(tmp_path, "open(f'events.out.tfevents.{time.time_ns()}', 'w').write('x')"))
+def test_a_log_that_is_named_after_the_time_or_begins_anew_is_a_caveat(tmp_path):
+    ending = "open(f'events.out.tfevents.{time.time_ns()}', 'w').write('x')"
+    result = drill(with_ending(tmp_path, ending + "; open('train.log', 'w').write(str(resumed))"))
     assert (result.verdict, len(result.controls)) == ("identical", 1)
     assert "not compared: events.out.tfevents." in result.reason
 
