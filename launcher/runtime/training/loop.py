@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -22,6 +22,7 @@ from launcher.runtime.checkpoints.tensors.restored import Restored, files_needed
 from launcher.runtime.checkpoints.tensors.saver import Saver
 from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
 from launcher.runtime.checkpoints.writer import CheckpointWriter, Streams
+from launcher.runtime.training.conditions import Conditions
 from launcher.runtime.training.data.batches import Collate, load_batches
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import Cursor, PlannedStep
@@ -73,7 +74,8 @@ class Loop:
         self._cursor = Cursor()
         self._job_start = 0
         self._stopped = self._signalled = self._warned = False
-        self._guard = LossGuard(float16=self.state.scaler is not None)
+        self._conditions = Conditions(self.peers, self.feed, self.guards.omissions, self.lacks_weights)
+        self._losses = LossGuard(float16=self.state.scaler is not None)
         self._drill = Drill(self.peers)
         self._vote = Vote(self.peers)
         self._saver: Saver | None = None
@@ -87,7 +89,7 @@ class Loop:
         total, end = self._bounds()
         self.step = start.step
         self.guards.begin(resumed=start.step > 0)
-        begun = LoopEvent(start.step, total, self._global_batch, self.peers.size, resumed=start.step > 0)
+        begun = LoopEvent(start.step, total, self._conditions.global_batch, self.peers.size, resumed=start.step > 0)
         self.peers.say(format_event(begun))
         meter = ThroughputMeter(self.peers.say, total)
         requests = self.feed.requests(islice(order.steps(start), end - start.step))
@@ -125,10 +127,6 @@ class Loop:
             self.peers.say(f"Pausing after {self.step} of {total} steps. A later job can go on from here.")
         reseed(self.feed.seed, "end")
 
-    @property
-    def _global_batch(self) -> int:
-        return self.feed.order.global_batch * len(self.feed.share.sizes)
-
     def _bounds(self) -> tuple[int, int]:
         """The steps of the whole run, and the step at which this job leaves the loop."""
         done, length = self._cursor.step, self.length
@@ -165,7 +163,7 @@ class Loop:
         if self.guards.after_step():
             self.requested |= Action.CHECK
         if context.own_loss is not None:
-            self._guard.note(planned.start.step, context.own_loss)
+            self._losses.note(planned.start.step, context.own_loss)
         elif len(planned.micro_batches) > 1 and not self._warned and self.state.trained:
             self._warned = True
             self.peers.say(
@@ -174,7 +172,7 @@ class Loop:
             )
         meter.count(planned.samples * len(self.feed.share.sizes))
         if meter.due:
-            self._guard.check()
+            self._losses.check()
             meter.tell(self.step)
         self._drill.after_step(self.step, saver.wait if saver else lambda: None, lambda: self._signalled)
         decision = self._agree(milestone=context.milestone, landmark=last or planned.ends_epoch or self.evaluated)
@@ -186,7 +184,7 @@ class Loop:
             self.guards.before_save()
             saver.save(self.step, self._facts(), checked, milestone=Action.MILESTONE in decision)
         elif self.guards.due or last or self._stopped:
-            self._guard.check()
+            self._losses.check()
             checked()
         return decision
 
@@ -203,7 +201,7 @@ class Loop:
             mine |= Action.LEAVE
         # No save can follow unless every rank passes this check first, as one that fails casts no vote.
         if mine or landmark or self._vote.outstanding():
-            self._guard.check()
+            self._losses.check()
         return self._vote.decide(mine, landmark=landmark)
 
     @contextmanager
@@ -230,24 +228,7 @@ class Loop:
             "job": self.job_name,
             "job_start": self._job_start,
             "total": self._bounds()[0],
-            "outside": self.guards.omissions.digests if self.guards.omissions else [],
-            **self._identity(),
-            **self._shape(),
-        }
-
-    def _identity(self) -> dict[str, Any]:
-        """What the order of the samples rests on, and so cannot change."""
-        feed = self.feed
-        return {"seed": feed.seed, "dataset_size": sorted(feed.share.sizes), "group_by": feed.keys is not None}
-
-    def _shape(self) -> dict[str, Any]:
-        order = self.feed.order
-        return {
-            "world_size": self.peers.size,
-            "global_batch": self._global_batch,
-            "device_batch": order.device_batch,
-            "drop_last": order.drop_last,
-            "threads": torch.get_num_threads(),
+            **self._conditions.facts(),
         }
 
     def _resume(self, reader: CheckpointReader) -> None:
@@ -256,7 +237,7 @@ class Loop:
         # A model that is not sharded needs every row, as a single rank would.
         ranks, world_size = (peers.neighbours, peers.size) if mesh else ([0], 1)
         if folder := reader.restore(lambda folder, _: files_needed(folder, ranks, world_size)):
-            self._take_up(Restored(folder, f"step {step_of(folder.name)} in {place}", mesh))
+            self._take_up(Restored(folder, f"step {step_of(folder.name)} in {place}", mesh, self.state.originals))
         reader.discard_downloads()
         # Unless the model is sharded, rank 0 writes alone.
         writer = CheckpointWriter(place, peers.another_line() if mesh else Peers(), reader.found)
@@ -271,41 +252,18 @@ class Loop:
 
     def _take_up(self, checkpoint: Restored) -> None:
         facts, say = checkpoint.facts, self.peers.say
-        for name, now in self._identity().items():
-            if facts[name] != now:
-                raise checkpoint.mismatch(f"its {name} is {_shown(facts[name])} and this job's is {_shown(now)}")
+        self._conditions.check(checkpoint)
         self._cursor = cursor = Cursor(**{**facts["cursor"], "grouping": tuple(facts["cursor"]["grouping"])})
         self._stopped = facts["stopped"]
         self._job_start = facts["job_start"] if self.job_name and facts["job"] == self.job_name else cursor.step
         say(f"Resuming from step {cursor.step}: epoch {cursor.epoch}, sample {cursor.offset}.")
-        self._compare_outside(checkpoint)
-        self.state.restore(checkpoint, self.device, self._resume_point(facts))
-        if changed := {name: now for name, now in self._shape().items() if facts[name] != now}:
-            if changed.keys() & {"global_batch", "drop_last"}:
-                effect = "The position is kept in samples, and the steps from here differ from an undisturbed run's."
-            elif "device_batch" in changed:
-                effect = "Each step keeps its samples. Dropout and batch norm see other micro-batches."
-            else:
-                effect = "Each step keeps its micro-batches. Only the rounding differs."
-            say(f"Changed: {', '.join(f'{name} {facts[name]} to {now}' for name, now in changed.items())}. {effect}")
+        then = cursor.step if self.length.epochs is None else self._conditions.order_of(facts).position(cursor)
+        at = ResumePoint(cursor.epoch, then, self._position(cursor), facts.get("total") != self._bounds()[0])
+        self.state.restore(checkpoint, self.device, at)
+        self._conditions.say_what_changed(facts)
         if self._stopped:
             say("The script had called job.stop(), so no step is left.")
         self._set_learning_rates(cursor)
-
-    def _resume_point(self, facts: dict[str, Any]) -> ResumePoint:
-        cursor, position = self._cursor, self._position(self._cursor)
-        batch = facts["global_batch"] // len(self.feed.share.sizes)
-        then = replace(self.feed.order, global_batch=batch, drop_last=facts["drop_last"]).position(cursor)
-        other_length = facts.get("total") != self._bounds()[0]
-        return ResumePoint(cursor.epoch, position if self.length.epochs is None else then, position, other_length)
-
-    def _compare_outside(self, checkpoint: Restored) -> None:
-        omissions, digests = self.guards.omissions, checkpoint.facts.get("outside")
-        for model in self.peers.from_first(omissions.unlike(digests) if omissions and digests is not None else []):
-            problem = f"{model} is not in `state`, and its weights are not those that it had in the last attempt"
-            if self.lacks_weights:
-                raise checkpoint.mismatch(f"{problem}, since initial weights could not be loaded")
-            self.peers.say(f"Warning: {problem}. Make it alike in every attempt, or add it to `state`.")
 
 
 def _checked_files(state: TrainingState, drill: Drill, step: int, snapshot: Snapshot) -> Streams:
@@ -313,7 +271,3 @@ def _checked_files(state: TrainingState, drill: Drill, step: int, snapshot: Snap
     for stream in snapshot.files():
         yield stream
         drill.while_saving(step)
-
-
-def _shown(value: Any) -> str:
-    return " + ".join(map(str, value)) if isinstance(value, list) else str(value)

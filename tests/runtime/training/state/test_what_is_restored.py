@@ -40,6 +40,26 @@ model = nn.Sequential(base, head)
 optimizer = torch.optim.SGD(head.parameters(), lr=0.05, momentum=0.9)
 best, job.save_model = job.best(head), lambda _, save=job.save_model: save(head)
 """
+# Its settings include a class, which no checkpoint can hold.
+OWN_SETTINGS = """
+from torch.testing._internal.two_tensor import TwoTensor
+class Pair(TwoTensor):
+    def __tensor_flatten__(self): return ["a", "b"], Pair
+    @staticmethod
+    def __tensor_unflatten__(parts, kind, shape, stride): return kind(parts["a"], parts["b"])
+class Holder:
+    pair = Pair(torch.zeros(()), torch.ones(()))
+    def state_dict(self): return {"pair": self.pair}
+    def load_state_dict(self, saved): self.pair = saved["pair"]
+state["holder"] = holder = Holder()
+"""
+
+
+@pytest.mark.job
+def test_a_wrapper_whose_settings_are_objects_takes_them_from_the_scripts_own(tmp_path):
+    run = Run(tmp_path, before=OWN_SETTINGS, during="job.log(count=holder.pair.b.add_(1))")
+    run.interrupt("term:2")
+    assert run.start().finish().metric("count")[12] == 13
 
 
 @pytest.mark.job
