@@ -10,7 +10,8 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
-from launcher.runtime.checkpoints.tensors.compound import is_sharded, local
+from launcher.runtime.checkpoints.tensors.compound import is_sharded, local, whole
+from launcher.runtime.training.state.groups import parameters_in
 
 
 @torch.no_grad()
@@ -24,8 +25,8 @@ def clip_together(optimizers: Sequence[Optimizer], limit: float) -> torch.Tensor
     sharded = [each for each in parameters if is_sharded(each)]
     dense = [each for each in parameters if not (each.grad.is_sparse or is_sharded(each))]
     if len(parameters) in (len(dense), len(sharded)):
-        return _whole(clip_grad_norm_(parameters, limit))
-    norms = [_whole(clip_grad_norm_(kind, math.inf)) for kind in (dense, sharded) if kind]
+        return whole(clip_grad_norm_(parameters, limit))
+    norms = [whole(clip_grad_norm_(kind, math.inf)) for kind in (dense, sharded) if kind]
     norms += [each.grad.coalesce().values().norm() for each in sparse]
     norm = torch.stack([each.float().to(norms[0].device) for each in norms]).norm()
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
@@ -35,8 +36,4 @@ def clip_together(optimizers: Sequence[Optimizer], limit: float) -> torch.Tensor
 
 
 def with_gradients(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-
-
-def _whole(norm: Any) -> torch.Tensor:
-    return norm.full_tensor() if is_sharded(norm) else norm
+    return [each for each in parameters_in(optimizer) if each.grad is not None]

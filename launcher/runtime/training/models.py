@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.contract.storage import replacing
-from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.checkpoints.tensors.compound import is_sharded, whole
 from launcher.runtime.training.averaging import average_gradients
 from launcher.runtime.training.peers import Peers
 
@@ -155,8 +155,8 @@ def whole_weights(model: nn.Module, *, wanted: bool) -> dict[str, Any]:
     net = unwrap(model)
     weights = net.state_dict()
     for name, value in weights.items():
-        whole = value.full_tensor() if is_sharded(value) else value
-        weights[name] = whole.cpu() if wanted and isinstance(whole, torch.Tensor) else value
+        gathered = whole(value)
+        weights[name] = gathered.cpu() if wanted and isinstance(gathered, torch.Tensor) else value
     return weights if wanted else {}
 
 

@@ -20,6 +20,11 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def whole(value: Any) -> Any:
+    """All ranks' shards put together, for which every rank must call; or the value itself."""
+    return value.full_tensor() if is_sharded(value) else value
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """A wrapper has a shape and a dtype, but no memory of its own."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_sharded(tensor)

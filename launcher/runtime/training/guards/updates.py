@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launcher.runtime.training.guards.names import variable_for
+from launcher.runtime.training.state.groups import parameters_in
 from launcher.runtime.training.state.holders import TrainingState
 from launcher.runtime.training.state.inventory import outermost
 from launcher.runtime.training.weighting import leaves_of
@@ -44,7 +45,7 @@ class Optimizers:
             handle.remove()
 
     def _trains_a_model(self, optimizer: Optimizer) -> bool:
-        return any(id(each) in self._named for each in _parameters(optimizer))
+        return any(id(each) in self._named for each in parameters_in(optimizer))
 
     def add(self, optimizer: Optimizer) -> None:
         self._known[id(optimizer)] = optimizer
@@ -59,7 +60,7 @@ class Optimizers:
 
     def own_parameters(self) -> Iterator[torch.Tensor]:
         for optimizer in list(self._known.values()):
-            yield from _parameters(optimizer)
+            yield from parameters_in(optimizer)
 
     def other_parameters(self) -> dict[str, torch.Tensor]:
         """Those in none of the state's models, each under a name that the script would know."""
@@ -77,7 +78,3 @@ class Optimizers:
                 path += "'"
             others[path], self._paths[key] = each, path
         return others
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (each for group in optimizer.param_groups for each in group["params"])

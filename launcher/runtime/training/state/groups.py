@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -83,6 +83,10 @@ class ParameterGroups:
         optimizer.param_groups.extend({"params": parameters} for parameters in wanted[present:])
         if wanted[present:]:
             _ignore_repeats(optimizer, [set(map(id, parameters)) for parameters in wanted[present:]])
+
+
+def parameters_in(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
 
 
 def _ignore_repeats(optimizer: Any, restored: list[set[int]]) -> None:

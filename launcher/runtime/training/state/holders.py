@@ -20,7 +20,7 @@ from launcher.runtime.training.models import WrappedModel, differences, unwrap
 from launcher.runtime.training.schedule import Schedule
 from launcher.runtime.training.state.curves import ResumePoint, Schedulers
 from launcher.runtime.training.state.gradients import LeftoverGradients
-from launcher.runtime.training.state.groups import ParameterGroups
+from launcher.runtime.training.state.groups import ParameterGroups, parameters_in
 from launcher.runtime.training.state.inventory import outermost, reached_by
 from launcher.runtime.training.state.loading import load_module, loading_faithfully
 from launcher.runtime.training.state.modes import Modes
@@ -137,8 +137,7 @@ class TrainingState:
         return {**states, CHANGES: changes} if any(changes.values()) else states
 
     def _dtypes(self) -> set[str]:
-        groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
-        return {str(dtype) for dtype in {parameter.dtype for group in groups for parameter in group["params"]}}
+        return {str(each.dtype) for optimizer in self.optimizers.values() for each in parameters_in(optimizer)}
 
     def rehearse(self) -> None:
         """Fails before the first step, and not at the first save, on a value that a checkpoint cannot hold."""
