@@ -1,4 +1,4 @@
-"""Lengths of time and sums of money, as specs and messages write them."""
+"""Lengths of time, sizes and sums of money, as specs and messages write them."""
 
 import re
 
@@ -10,6 +10,12 @@ _PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:ec
 
 def dollars(amount: float | None) -> str:
     return "unknown" if amount is None else f"${amount:,.2f}"
+
+
+def format_size(count: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(count))
 
 
 def parse_duration(text: str) -> float:

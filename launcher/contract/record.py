@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from launcher.contract.descent import BranchPoint, CodeChanges, CodeSpan, Descent
@@ -138,6 +138,12 @@ class JobRecord:
     def is_isolated(self) -> bool:
         """Its containers reach no network, S3 included."""
         return bool(self.spec.get("aws", {}).get("network_isolation"))
+
+    def for_job(self, name: str, checkpoints_uri: str | None = None) -> JobRecord:
+        """The jobs of a tuner or a pipeline share one record, under a name that none has. Each is a run of its own."""
+        checkpoints = replace(self.settings.checkpoints, uri=checkpoints_uri or self.settings.checkpoints.uri)
+        run = self.run if name == self.name else name
+        return replace(self, name=name, run=run, settings=replace(self.settings, checkpoints=checkpoints))
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)

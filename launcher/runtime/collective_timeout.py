@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from launcher.contract.record import Settings
+if TYPE_CHECKING:
+    from launcher.contract.record import Settings
 
 TIMEOUT_VARIABLE = "LAUNCH_COLLECTIVE_SECONDS"
 # gloo's own, so that a wait which passes on CPUs passes on GPUs too. NCCL's is 10 minutes.

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from launcher.contract.layout import SIGNAL_VARIABLE
+from launcher.runtime.signals import signals_folder
 
 _ORDERS, _MICRO_BATCH = "restarted.json", "micro-batch"
 
@@ -27,11 +26,6 @@ class Restarted:
         """None for an attempt's first ranks."""
         path = _signal(_ORDERS)
         return cls(**json.loads(path.read_bytes())) if path and path.exists() else None
-
-
-def signals_folder() -> Path | None:
-    folder = os.environ.get(SIGNAL_VARIABLE)
-    return Path(folder) if folder else None
 
 
 def offer_micro_batch(size: int) -> None:

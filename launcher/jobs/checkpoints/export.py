@@ -11,13 +11,15 @@ from pathlib import Path
 from launcher.contract.folders import check_room
 from launcher.contract.manifest import LISTING_FILE, MEASURES_FILE, Manifest, is_pooled
 from launcher.contract.position import OWN_FOLDER, POSITION_FILE
+from launcher.contract.snapshot_files import STATE_FILE, TENSOR_FILE
 from launcher.contract.storage import Store
 from launcher.home import home
 from launcher.jobs.artifacts import IGNORE_FILE, make_results_folder
 from launcher.jobs.checkpoints.choice import Which, use_checkpoint
 from launcher.jobs.checkpoints.folder import FetchedFolder
 from launcher.jobs.checkpoints.source import CheckpointSource
-from launcher.jobs.checkpoints.weights import STATE_FILE, TENSOR_FILE, write_modules
+from launcher.jobs.checkpoints.weights import write_modules
+from launcher.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ def copy_newest(job: str, store: Store) -> tuple[Path, int]:
 def _export(source: CheckpointSource, folder: Path) -> None:
     manifest = source.manifest
     if manifest.size > _QUIET_BYTES:
-        log.info("Reading the checkpoint at step %d, of %s MB.", manifest.step, f"{manifest.size / 1e6:,.0f}")
+        log.info("Reading the checkpoint at step %d, of %s.", manifest.step, format_size(manifest.size))
     if POSITION_FILE not in manifest.files and {STATE_FILE, TENSOR_FILE} <= set(manifest.names):
         write_modules(source, folder)
         return

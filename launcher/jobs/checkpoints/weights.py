@@ -17,17 +17,13 @@ from typing import Any, NamedTuple
 
 from launcher.contract.folders import check_room, some_of
 from launcher.contract.manifest import Damaged
+from launcher.contract.snapshot_files import STATE_FILE, TENSOR_FILE, shard_file, shard_rows
+from launcher.contract.tensor_header import encode_header, places_of, read_header, tensor_bytes
 from launcher.errors import LaunchError
 from launcher.jobs.checkpoints.modules import Node, SavedModule, modules_in
 from launcher.jobs.checkpoints.source import CheckpointSource
 
 log = logging.getLogger(__name__)
-
-STATE_FILE = "state.json"
-TENSOR_FILE = "tensors.safetensors"
-_WIDTHS = {"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "I16": 2, "F16": 2, "BF16": 2}
-_WIDTHS |= {"I32": 4, "F32": 4, "I64": 8, "F64": 8, "C64": 8}
-_LONGEST_HEADER = 100 * 2**20  # the limit of the safetensors library
 
 
 class _Target(NamedTuple):
@@ -49,16 +45,14 @@ class _IncomingFile:
     def __init__(self, source: CheckpointSource, file: str) -> None:
         self._file, self._blocks, self._rest = file, source.blocks(file), memoryview(b"")
         try:
-            length = int.from_bytes(b"".join(self._take(8)), "little")
-            header = json.loads(b"".join(self._take(min(length, _LONGEST_HEADER))))
-            header.pop("__metadata__", None)
+            first, header = read_header(lambda size: b"".join(self._take(size)))
             self.tensors = {name: {"dtype": each["dtype"], "shape": each["shape"]} for name, each in header.items()}
-            self._spans = sorted((*each["data_offsets"], name) for name, each in header.items())
+            self._spans: list[Any] = sorted((*each["data_offsets"], name) for name, each in header.items())
             end = 0
             for start, stop, name in self._spans:
                 if (start, stop) != (end, end := end + _size(self.tensors[name])):
                     raise ValueError(name)
-            if 8 + length + end != source.manifest.size_of(file):
+            if first + end != source.manifest.size_of(file):
                 raise ValueError(file)
         except (ValueError, KeyError, TypeError, AttributeError):
             self.close()
@@ -115,7 +109,7 @@ def write_modules(source: CheckpointSource, folder: Path) -> None:
                     whole[node["name"]].append(target)
                 elif target.length:
                     for rank, share in _shares(node, target, document["world_size"]):
-                        shards[f"shard-{rank:05d}.safetensors"][node["name"]].append(share)
+                        shards[shard_file(rank)][node["name"]].append(share)
         reads = [partial(_scatter, source, name, targets) for name, targets in shards.items()]
         source.side_by_side([partial(common.scatter, whole), *reads])
     for module in modules:
@@ -138,32 +132,27 @@ def _header(module: SavedModule, common: Mapping[str, Node]) -> dict[str, Node]:
         if not (facts := node if node["kind"] == "sharded" else common.get(node["name"])):
             raise Damaged(f"{TENSOR_FILE} does not hold {node['name']}")
         entries[key] = {"dtype": facts["dtype"], "shape": facts["shape"]}
-    end = 0
-    # Widest first, so that every tensor is aligned for readers that map the file.
-    for entry in sorted(entries.values(), key=lambda each: -_WIDTHS[each["dtype"]]):
-        entry["data_offsets"] = [end, end := end + _size(entry)]
-    return entries
+    places = places_of({key: (entry["dtype"], entry["shape"]) for key, entry in entries.items()})
+    return {key: entry | {"data_offsets": places[key]} for key, entry in entries.items()}
 
 
 def _encoded(header: Mapping[str, Any], step: int) -> bytes:
     # transformers refuses a file that does not name its format.
-    text = json.dumps({"__metadata__": {"format": "pt", "step": str(step)}, **header}, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return encode_header({"__metadata__": {"format": "pt", "step": str(step)}, **header})
 
 
 def _size(tensor: Node) -> int:
-    return prod(tensor["shape"]) * _WIDTHS[tensor["dtype"]]
+    return tensor_bytes(tensor["dtype"], tensor["shape"])
 
 
 def _shares(node: Node, whole: _Target, world_size: int) -> Iterator[tuple[int, _Target]]:
-    """Each rank that has a part of the tensor, as DTensor cuts it, and that part's place."""
+    """Each rank that has a part of the tensor, and that part's place."""
     shape, dim = node["shape"], node["dim"]
     runs, length = prod(shape[:dim]), shape[dim]
-    row, share = whole.length // runs // length, -(-length // world_size)
-    for rank, first in enumerate(range(0, length, share)):
-        rows = min(share, length - first)
-        yield rank, _Target(whole.descriptor, whole.offset + first * row, rows * row, runs, length * row)
+    row = whole.length // runs // length
+    for rank in range(world_size):
+        if rows := shard_rows(length, rank, world_size):
+            yield rank, _Target(whole.descriptor, whole.offset + rows.start * row, len(rows) * row, runs, length * row)
 
 
 def _write(target: _Target, done: int, block: memoryview) -> None:

@@ -14,7 +14,8 @@ from launcher.contract.manifest import CheckpointError
 from launcher.contract.record import CheckpointSettings, JobRecord
 from launcher.contract.storage import FolderStore, Store
 from launcher.runtime.job_store import open_job_store
-from launcher.runtime.restarted import Restarted, signals_folder
+from launcher.runtime.restarted import Restarted
+from launcher.runtime.signals import signals_folder
 
 FOLDER_VARIABLE = "LAUNCH_CHECKPOINT_DIR"
 

@@ -5,7 +5,6 @@ Any cut gives the same file back. A poor one only stores more.
 
 from __future__ import annotations
 
-import json
 import os
 import struct
 import zipfile
@@ -16,6 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from launcher.contract.storage import REQUEST_BYTES
+from launcher.contract.tensor_header import read_header
 
 JOINED_BYTES = 16 << 20  # a smaller file is stored whole
 SPAN_BYTES = REQUEST_BYTES
@@ -23,7 +23,6 @@ SPAN_BYTES = REQUEST_BYTES
 OWN_PIECE_BYTES = 1 << 20
 SHARED_PIECE_BYTES = 8 << 20
 
-_LONGEST_HEADER = 100 << 20  # of a safetensors file
 _ZIP_ENTRY = struct.Struct("<26xHH")  # before a member's bytes: the lengths of its name and of its padding
 
 
@@ -61,9 +60,9 @@ def share_of(file: str, path: Path) -> FileShare:
 
 
 def _in_safetensors(path: Path) -> list[int]:
-    length = int.from_bytes(_read(path, 0, 8), "little")
-    header = json.loads(_read(path, 8, min(length, _LONGEST_HEADER)))
-    return [8 + length + int(edge) for each in header.values() for edge in each.get("data_offsets", ())]
+    with path.open("rb") as file:
+        start, header = read_header(file.read)
+    return [start + int(edge) for each in header.values() for edge in each.get("data_offsets", ())]
 
 
 def _in_zip(path: Path) -> list[int]:

@@ -6,7 +6,6 @@ import errno
 import secrets
 import shutil
 import time
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from threading import Event
@@ -25,8 +24,8 @@ from launcher.contract.manifest import (
     manifest_key,
     step_of,
 )
-from launcher.contract.markers import MARKERS, UPLOADED, UPLOADING
 from launcher.contract.storage import CONNECTIONS, side_by_side
+from launcher.runtime.checkpoints.agent import AgentUploads
 from launcher.runtime.checkpoints.group import RankGroup
 from launcher.runtime.checkpoints.pieces import PieceWriter
 from launcher.runtime.checkpoints.place import Place
@@ -53,8 +52,7 @@ class CheckpointWriter:
         self._retention = Retention(max(place.settings.keep, 2 if place.mirrored else 1))
         self._known = {each.name for each in found}
         self._debris = {each.name for each in found if _is_debris(each)}
-        self._own_keys: dict[str, list[str]] = {}
-        self._unmarked = 0  # of those keys, on all ranks
+        self._agent = AgentUploads(place, writers, self._retention)
         self._last: Manifest | None = None
         self._lacking: set[str] | None = None  # its pieces that this rank has looked for in vain
         # What ranks before these sealed on this disk may not have left it yet.
@@ -65,9 +63,9 @@ class CheckpointWriter:
                 self._retention.add(each.name, each.step, milestone=each.manifest.milestone, stored=not unconfirmed)
                 if unconfirmed:
                     keys = {each.manifest.key_of(each.name, file) for file in (MANIFEST_FILE, *each.manifest.files)}
-                    self._own_keys[each.name] = [key for key in unconfirmed.written if key in keys]
+                    self._agent.expect(each.name, [key for key in unconfirmed.written if key in keys])
         if unconfirmed:
-            self._confirm()
+            self._agent.confirm()
         self._backlog: dict[str, tuple[Manifest, list[str]]] = {}  # with this rank's files that are not yet uploaded
         self.failing_since: float | None = None
         self.hurry = Event()  # another thread sets it while something newer is waiting
@@ -87,8 +85,7 @@ class CheckpointWriter:
     @property
     def left_to_the_agent(self) -> list[Path]:
         """This rank's files of the last save."""
-        keys = next(reversed(self._own_keys.values()), []) if self._place.mirrored else []
-        return [self._place.folder / key for key in keys]
+        return self._agent.newest_files
 
     def save(self, step: int, streams: Streams = (), *, milestone: bool, format: int = 1) -> None:
         """Writes the streams, seals them with all else in the hosts' folders, stores that checkpoint and prunes.
@@ -109,18 +106,8 @@ class CheckpointWriter:
             self._deliver(FINAL_PATIENCE_SECONDS)
 
     def await_agent(self) -> None:
-        """Gives SageMaker's agent time to upload, if it shows how far it is. It promises no final flush."""
-        deadline, unmarked = 0.0, None
-        while self._place.mirrored and self._own_keys:
-            if not self._confirm() or next(reversed(self._own_keys)) in self._retention.stored:
-                return
-            # For as long as it gets on, since a large checkpoint may need all of the grace period.
-            if unmarked != self._unmarked:
-                deadline, unmarked = time.monotonic() + FINAL_PATIENCE_SECONDS, self._unmarked
-            if any(self._writers.gather(time.monotonic() > deadline)):
-                self._writers.say("Warning: SageMaker has not finished uploading the last checkpoint.")
-                return
-            time.sleep(0.1)
+        """Gives SageMaker's agent time to upload the last save."""
+        self._agent.wait(FINAL_PATIENCE_SECONDS)
 
     def _seal(self, step: int, streams: Streams, milestone: bool, format: int) -> None:
         taken, place, writers, name = time.time(), self._place, self._writers, folder_name(step, self._attempt)
@@ -150,7 +137,7 @@ class CheckpointWriter:
         self._pool.note(name, manifest)
         self._known.add(name)
         own = [*sealed.own, *sorted(self._pool.written & manifest.files.keys())]
-        self._own_keys[name] = [manifest.key_of(name, file) for file in own + [MANIFEST_FILE] * (writers.rank == 0)]
+        self._agent.expect(name, [manifest.key_of(name, file) for file in own + [MANIFEST_FILE] * (writers.rank == 0)])
         self._backlog[name] = manifest, own if place.remote else []
         if replaced:
             self._discard_staged(())
@@ -223,26 +210,15 @@ class CheckpointWriter:
             if (step := step_of(folder.name)) is not None and step < oldest_kept:
                 shutil.rmtree(folder, ignore_errors=True)
         self._discard_staged(manifest.pieces if place.may_restart else ())
-        markers = self._confirm() if place.mirrored else set()
-        for released in self._retention.release({each for each, marker in markers if marker == UPLOADING}):
+        for released in self._retention.release(self._agent.confirm()):
             self._debris.add(released)
-            self._own_keys.pop(released, None)
+            self._agent.forget(released)
         self._pool.release(self._debris)
         if self._writers.rank == 0 or (self._writers.leads_host and not place.remote):
             try:
                 self._prune(manifest)
             except OSError as error:
                 self._writers.say(f"Warning: old checkpoints were not removed: {error}")
-
-    def _confirm(self) -> set[tuple[str, str]]:
-        """Notes what the agent has uploaded in full. Returns the kinds of marker in each checkpoint, on any host."""
-        there = {key: name for name, keys in list_folders(self._store, with_pool=True).items() for key in keys}
-        markers = {(name, marker) for key, name in there.items() for marker in MARKERS if key.endswith(marker)}
-        waiting = Counter(name for name, keys in self._own_keys.items() for key in keys if key + UPLOADED not in there)
-        all_markers, all_waiting = zip(*self._writers.gather((markers, waiting)), strict=True)
-        self._unmarked = sum(each.total() for each in all_waiting)
-        self._retention.stored |= set(self._retention.steps).difference(*all_waiting)
-        return set().union(*all_markers)
 
     def _prune(self, newest: Manifest) -> None:
         folders = list_folders(self._store, with_pool=True)

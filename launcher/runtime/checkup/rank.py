@@ -17,7 +17,7 @@ from launcher.contract.record import JobRecord
 from launcher.runtime.checkpoints.place import find_place
 from launcher.runtime.checkup import machine, storage
 from launcher.runtime.checkup.reporting import report, run_check
-from launcher.runtime.training.report import tell_supervisor
+from launcher.runtime.signals import tell_supervisor
 
 _COLLECTIVE_SECONDS = 240
 

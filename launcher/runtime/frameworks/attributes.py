@@ -22,7 +22,7 @@ from torch import nn
 
 from launcher.runtime.checkpoints.tensors.tree import leaves
 from launcher.runtime.frameworks.rank_state import digest
-from launcher.runtime.frameworks.setting import say_once
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.training.fingerprint import memory_of
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)

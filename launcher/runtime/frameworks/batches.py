@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from launcher.runtime.frameworks.setting import BatchPlan, say_once
+from launcher.runtime.frameworks.batch_plan import BatchPlan
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.training.data.batches import outlast_sigterm
 from launcher.runtime.training.data.samples import load_sample
 from launcher.runtime.training.data.streaming.arrangement import Arrangement

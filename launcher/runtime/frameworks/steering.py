@@ -26,19 +26,21 @@ from launcher.runtime.checkpoints.saver import Saver, Taken
 from launcher.runtime.checkpoints.sealing import Streams
 from launcher.runtime.checkpoints.tensors.buffers import likely_bytes
 from launcher.runtime.frameworks import rank_state, replicas
+from launcher.runtime.frameworks.batch_plan import BatchPlan, scaling
 from launcher.runtime.frameworks.model_files import not_kept, put_back_unlisted
-from launcher.runtime.frameworks.setting import BatchPlan, job_record, say_once, scaling
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.frameworks.trackers.slots import note_training
 from launcher.runtime.frameworks.trackers.stops import note_stop
 from launcher.runtime.heartbeat import HeartbeatFile
+from launcher.runtime.job_record import job_record
 from launcher.runtime.restarted import offer_micro_batch
+from launcher.runtime.signals import tell_supervisor
 from launcher.runtime.training.carrying import Carrier
 from launcher.runtime.training.data.streaming.arrangement import Arrangement, check_alike, misfit
 from launcher.runtime.training.drill import Drill
 from launcher.runtime.training.micro_batch import largest_micro_batch, lowered
 from launcher.runtime.training.peer_wait import PeerWait
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.throughput import ThroughputMeter
 from launcher.runtime.training.time_split import TimeSplit
 from launcher.runtime.training.vote import Action, Vote

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from launcher.contract.manifest import is_scripts_own
 from launcher.contract.markers import MARKERS, UNFINISHED, UPLOADED
 from launcher.contract.storage import Entry, FolderStore
-from launcher.runtime.host_disks import Changes, DiskServer, changes_on, download_from
 from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host
+
+if TYPE_CHECKING:
+    from launcher.runtime.host_disks import Changes, DiskServer
 
 
 class CheckpointFolder:
@@ -24,6 +28,9 @@ class CheckpointFolder:
         host = self._host
         if not self._in_use or len(host.names) == 1:
             return None
+        # Only now, as its HTTP modules are a tenth of the supervisor's start.
+        from launcher.runtime.host_disks import DiskServer
+
         self._server = self._server or DiskServer(self._store.root, None if host.shares_machine else host.name)
         self._server.changes = self._changes_since(self._shared)
         return self._server.url
@@ -35,6 +42,8 @@ class CheckpointFolder:
         """
         if not self._server:
             return
+        from launcher.runtime.host_disks import changes_on, download_from
+
         try:
             latest: dict[str, tuple[float, str]] = {}
             for url, changes in ((self._server.url, self._server.changes), *((url, changes_on(url)) for url in urls)):

@@ -13,13 +13,13 @@ from launcher.contract.events import Failure
 from launcher.contract.markers import MARKERS
 from launcher.runtime.heartbeat import heartbeats
 from launcher.runtime.restarted import offered_micro_batch
+from launcher.runtime.signals import LASTING_SIGNALS, Signal, was_told
 from launcher.runtime.supervisor.framework_use import unused_key
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.outcome import HostEnding
 from launcher.runtime.supervisor.ranks import SIGNALS_FOLDER, Rank
 
 _RUNTIME_INIT_SECONDS = 300
-_LASTING_SIGNALS = ("runtime", "saved")
 _OR_THE_KEY = " For the Hugging Face Trainer or Lightning, set `framework` in the spec."
 
 
@@ -38,7 +38,7 @@ class Evidence:
         for path in self.signals.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path.name not in _LASTING_SIGNALS:
+            elif path.name not in LASTING_SIGNALS:
                 path.unlink()
 
     def ignored_direct_sync(self, ranks: list[Rank]) -> Failure | None:
@@ -121,8 +121,8 @@ class Evidence:
                 when = "it had saved a checkpoint" if trained else f"a trainer of {framework} had begun to train"
                 yield f"this spot attempt ended before {when}, so the next one does its work again."
 
-    def _signalled(self, name: str) -> bool:
-        return (self.signals / name).exists()
+    def _signalled(self, what: Signal) -> bool:
+        return was_told(self.signals, what)
 
     def _wrote_checkpoints(self) -> bool:
         return bool(_files_in(self._host.layout.checkpoints) - self._restored)

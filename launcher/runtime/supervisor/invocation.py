@@ -23,6 +23,7 @@ from launcher.runtime.supervisor.toolkit_variables import is_platform_parameter,
 from launcher.runtime.supervisor.warm_pool import cache_variables
 
 _SHIM = "launcher.runtime.supervisor.shim"
+_TORCHRUN = "launcher.runtime.supervisor.torchrun"
 _TORCHRUN_SERVER = "launcher.runtime.supervisor.torchrun_server"
 _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _IMAGE_SCRIPTS = Path("/usr/local/bin")
@@ -80,7 +81,7 @@ def starter_command(host: Host, scratch: Path, *, served: bool = False) -> list[
     if host.distributed:
         command = [
             *(sys.executable, "-m"),
-            *((_TORCHRUN_SERVER, str(scratch)) if served else ("torch.distributed.run",)),
+            *((_TORCHRUN_SERVER, str(scratch)) if served else (_TORCHRUN,)),
             f"--nnodes={len(host.names)}",
             f"--nproc_per_node={host.processes}",
             f"--node_rank={host.index}",

@@ -21,10 +21,12 @@ from launcher.contract.layout import results_uri
 from launcher.contract.manifest import CheckpointError, is_scripts_own
 from launcher.contract.markers import MARKERS, UNFINISHED
 from launcher.contract.storage import FolderStore, Store
+from launcher.runtime.job_record import as_this_job
 from launcher.runtime.job_store import open_job_store
 from launcher.runtime.results.folders import FILE, OVER_THE_LIMIT, ResultFolders, Stamp, within_the_limit
 from launcher.runtime.results.listing import CLASH, Listed, Listing, files_text, with_reasons
 from launcher.runtime.results.writing import ends_a_line, open_for_writing
+from launcher.runtime.signals import was_told
 from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.host import Host
 from launcher.runtime.supervisor.outcome import AttemptFacts
@@ -44,7 +46,7 @@ def is_steered_by_spec(host: Host) -> bool:
 
 def is_steered(host: Host, signals: Path) -> bool:
     """Whether launch takes the checkpoints, which then hold the folders too."""
-    return is_steered_by_spec(host) or (signals / "loop").exists()
+    return is_steered_by_spec(host) or was_told(signals, "loop")
 
 
 def has_own_checkpoints(host: Host) -> bool:
@@ -97,7 +99,8 @@ class ResultMirror:
 
     @cached_property
     def _store(self) -> Store:
-        record, uri = self._host.record, results_uri(self._host.settings.checkpoints.uri or "")
+        record = as_this_job(self._host.record)
+        uri = results_uri(record.settings.checkpoints.uri or "")
         if uri.startswith("s3://") and record.is_isolated:
             raise OSError("aws.network_isolation cuts this host off from S3")
         # A prefix may be used again by another run.
@@ -138,7 +141,7 @@ class ResultMirror:
         host = self._host
         self._is_off |= is_steered(host, self._signals)
         # Another host cannot see whether the first has saved.
-        may_have_saved = host.index > 0 and not (self._signals / "runtime").exists()
+        may_have_saved = host.index > 0 and not was_told(self._signals, "runtime")
         try:
             if not self._is_off and (may_have_saved or has_own_checkpoints(host)):
                 self._mirror(last)

@@ -17,7 +17,6 @@ class StepPace:
 
     def __init__(self, signals: Path) -> None:
         self.beats: dict[int, Heartbeat] = {}
-        self.steps_seen = 0  # since the loop began, or was first seen
         self._signals = signals
         self._began = time.monotonic()
         self._last: Heartbeat | None = None
@@ -26,6 +25,11 @@ class StepPace:
     @property
     def step(self) -> int | None:
         return self._last.step if self._last else None
+
+    @property
+    def steps_seen(self) -> int:
+        """Since the loop began. The rank counts them, as many may pass between two looks."""
+        return self._last.steps_in_loop if self._last else 0
 
     @property
     def step_seconds(self) -> float | None:
@@ -39,10 +43,9 @@ class StepPace:
             return False
         before, now = self._last, max(self.beats.values(), key=lambda beat: beat.step)
         self._last = now
-        if before is None or now.step < before.step or (before.over and not now.over):
-            self.steps_seen = 0  # a loop has begun, and may compile
-        elif now.step > before.step:
-            if self.steps_seen:
-                self._seconds.append((now.time - before.time) / (now.step - before.step))
-            self.steps_seen += now.step - before.step
+        # A loop's first step may compile, so it is never measured.
+        if before and 0 < before.steps_in_loop < now.steps_in_loop and now.step > before.step and not before.over:
+            self._seconds.append((now.time - before.time) / (now.step - before.step))
+        elif now.steps_in_loop > 1 and not self._seconds:
+            self._seconds.append(now.step_seconds)
         return before is None or now.step != before.step

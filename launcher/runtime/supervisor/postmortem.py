@@ -73,7 +73,10 @@ def examine_starter(code: int, output: list[str], host: Host) -> Failure:
     """For torchrun, or a lone shim, which never end by themselves."""
     text = "\n".join(output).strip()
     if "No module named 'torch'" in text:
-        message = "`distribution: ddp` needs torch, and this Python has none. Install it, or set `distribution: none`."
+        message = (
+            "`distribution: ddp` needs torch, and this Python has none. Install it. "
+            "Only a script that does not use torch can take `distribution: none` instead."
+        )
         return Failure(host.name, message, exit_code=code, kind="import")
     errors = [line for line in output if re.match(r"[\w.]+(Error|Exception)\b", line)]
     # What it last printed before a signal ended it is no cause.

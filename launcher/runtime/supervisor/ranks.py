@@ -14,6 +14,7 @@ from typing import Any
 
 from launcher.contract.lines import rank_label
 from launcher.runtime.cuda_start import CudaStartError
+from launcher.runtime.signals import was_told
 from launcher.runtime.supervisor import probe, processes
 from launcher.runtime.supervisor.console import Console, Stream
 
@@ -125,7 +126,7 @@ class Rank:
 
     def _is_futile_advice(self, line: str) -> bool:
         """DDP's C++ says to turn off a setting that `job.wrap` needs. No Python filter reaches that warning."""
-        return _DDP_ADVICE in line and (self.signals / "runtime").exists()
+        return _DDP_ADVICE in line and was_told(self.signals, "runtime")
 
     def _read_reports(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")

@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Event
 from time import monotonic
 from types import FrameType
 
@@ -25,22 +26,30 @@ _LOOK_SECONDS = 0.05
 # Spreads the looks, so that they cannot fall into step with the script. `random` is the script's to draw from.
 _GOLDEN_RATIO = 0.6180339887
 _OWN_FRAMES = 3
+_START_SECONDS = 5
 _NOT_THE_SCRIPTS = (os.path.dirname(os.__file__) + os.sep, __file__.rpartition("runtime")[0], "<")
 
 
 def start_thread(work: Callable[[Callable[[float], bool]], None], hears: int | None = None) -> None:
     """Starts a thread that `threading` does not list, and that takes no signal but `hears` away from the script.
 
-    `work` is given a way to pause, which returns False once the process is ending.
+    `work` is given a way to pause, which returns False once the process is ending. This returns at its first pause,
+    since a script that stops or keeps the GIL at once would never let the thread get that far.
     """
+    begun = Event()
     pid, ending, ended = os.getpid(), _thread.allocate_lock(), _thread.allocate_lock()
     ending.acquire()
     ended.acquire()
 
+    def pause(seconds: float) -> bool:
+        begun.set()
+        return not ending.acquire(timeout=max(seconds, 0))
+
     def run() -> None:
         # Whatever goes wrong here is not the script's fault, and must not show in its output.
         with suppress(Exception):
-            work(lambda seconds: not ending.acquire(timeout=max(seconds, 0)))
+            work(pause)
+        begun.set()
         ended.release()
 
     def end() -> None:
@@ -54,6 +63,7 @@ def start_thread(work: Callable[[Callable[[float], bool]], None], hears: int | N
         with suppress(RuntimeError):  # no thread is to be had
             _thread.start_new_thread(run, ())
             atexit.register(end)
+            begun.wait(_START_SECONDS)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib import import_module
+
+from launcher.runtime.supervisor.torchrun import imported
 
 EXIT_CODE_FILE = "torchrun-exit"
 
 
 def main(scratch: str, *arguments: str) -> None:
-    # By name, since the supervisor imports this module too and must not load torch.
-    torchrun = import_module("torch.distributed.run")
+    torchrun = imported()
     while os.read(0, 1):
         if not (child := os.fork()):
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -11,12 +11,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.contract.pip_variables import read_by_pip
 from launcher.runtime.supervisor.host import Host
 
 POOL_VARIABLE = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 _KEPT_INSTALLATIONS = 3
 _WHOLE = ".whole"
-_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OWN_FILES = re.compile(r"(^|[\s=])\./", re.MULTILINE)
 _EDITABLE = re.compile(r"^(-e|--editable)", re.MULTILINE)
 
@@ -82,9 +82,8 @@ class Installation:
             return None
         listed = (source / code.requirements_file).read_text("utf-8") if code.requirements_file else ""
         text = "\n".join([*code.requirements, listed])
-        # Each option of pip's has a variable, and many of them change what is installed.
-        options = {name for name in environment if name.startswith("PIP_") and name != "PIP_CACHE_DIR"}
-        variables = {name: environment.get(name, "") for name in sorted({*options, *_VARIABLE.findall(text)})}
+        variables = dict(sorted(read_by_pip(environment, text).items()))
+        variables.pop("PIP_CACHE_DIR", None)
         values = variables.values()
         if _EDITABLE.search(text) or any(str(host.layout.input) in value for value in values):
             return None

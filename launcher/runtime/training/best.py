@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from launcher.runtime.training.models import whole_weights, write_weights
 from launcher.runtime.training.peers import Peers
+from launcher.runtime.training.state_dicts import whole_weights, write_weights
 
 
 class Best:

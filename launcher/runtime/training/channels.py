@@ -22,12 +22,16 @@ def find(env: Mapping[str, str]) -> dict[str, Path]:
 
 def sharded(env: Mapping[str, str]) -> list[bool]:
     """For each channel, whether SageMaker gave each host only a part of its files."""
-    config = json.loads(env.get("SM_INPUT_DATA_CONFIG", "{}"))
-    return [
-        channel.get("S3DistributionType") == _SHARDED for name, channel in config.items() if name not in HIDDEN_CHANNELS
-    ]
+    return list(_is_sharded(env).values())
 
 
 def sharded_folders(env: Mapping[str, str]) -> list[Path]:
+    is_sharded = _is_sharded(env)
+    return [path for name, path in find(env).items() if is_sharded.get(name)]
+
+
+def _is_sharded(env: Mapping[str, str]) -> dict[str, bool]:
     config = json.loads(env.get("SM_INPUT_DATA_CONFIG", "{}"))
-    return [path for name, path in find(env).items() if config.get(name, {}).get("S3DistributionType") == _SHARDED]
+    return {
+        name: each.get("S3DistributionType") == _SHARDED for name, each in config.items() if name not in HIDDEN_CHANNELS
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -55,6 +56,15 @@ def find_distributed_env(env: Mapping[str, str]) -> DistributedEnv:
     port = env.get("MASTER_PORT") or shared_port or _DEFAULT_PORT + int(env.get("SLURM_JOB_ID", 0)) % 2000
     smddp = json.loads(env.get("SM_FRAMEWORK_PARAMS", "{}")).get("sagemaker_distributed_dataparallel_enabled")
     return DistributedEnv(rank, world_size, local_rank, address, int(port), bool(smddp))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_first_rank() -> bool:
+    """Works before the ranks have met, and after they have parted."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _first_node(nodes: str) -> str:

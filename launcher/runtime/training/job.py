@@ -39,6 +39,7 @@ from launcher.runtime.training.precision import dtype_named
 from launcher.runtime.training.seeds import each_under_its_seed
 from launcher.runtime.training.state.holders import TrainingState
 from launcher.runtime.training.state.inventory import stateful_objects
+from launcher.runtime.training.state_dicts import whole_weights, write_weights
 from launcher.runtime.training.step import Step
 from launcher.runtime.training.vote import Action
 
@@ -257,9 +258,9 @@ class Job:
 
     def save_model(self, model: nn.Module, name: str = "model.pt") -> Path:
         """Rank 0 writes the unwrapped state dict to the model folder. Other ranks need call only if it is sharded."""
-        whole = models.whole_weights(model, wanted=self.is_main)
+        whole = whole_weights(model, wanted=self.is_main)
         if self.is_main:
-            models.write_weights(whole, self.model_dir / name)
+            write_weights(whole, self.model_dir / name)
         return self.model_dir / name
 
     def best(self, model: nn.Module, *, mode: str = "max", name: str = "best.pt") -> Best:

@@ -26,6 +26,7 @@ from launcher.runtime.checkpoints.tensors.buffers import likely_bytes
 from launcher.runtime.checkpoints.tensors.restored import Restored, files_needed
 from launcher.runtime.checkpoints.tensors.snapshot import Snapshot
 from launcher.runtime.heartbeat import HeartbeatFile
+from launcher.runtime.signals import tell_supervisor
 from launcher.runtime.training.carrying import Carrier
 from launcher.runtime.training.conditions import Conditions
 from launcher.runtime.training.data.batches import Collate
@@ -37,7 +38,6 @@ from launcher.runtime.training.guards.finite import LossGuard, check_weights
 from launcher.runtime.training.guards.patrol import Guards
 from launcher.runtime.training.peer_wait import PeerWait
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 from launcher.runtime.training.state.curves import ResumePoint
 from launcher.runtime.training.state.holders import TrainingState
@@ -207,7 +207,6 @@ class Loop:
         if Action.CHECK in decision:
             self.guards.restart()
         if saver and (decision & ~Action.CHECK or last):
-            self.guards.before_save()
             with self._times.saving():
                 saver.save(self.step, partial(self._take, saver), milestone=Action.MILESTONE in decision)
         elif self.guards.due or last or self._stopped:
@@ -216,6 +215,7 @@ class Loop:
         return decision
 
     def _take(self, saver: Saver) -> Taken:
+        self.guards.before_save()
         states, step, snapshot = self.guards.check(self.step), self.step, self._snapshot
         saver.wait()
         snapshot.take(self._facts(), states, self.guards.checksum_of)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from launcher.contract.formats import too_new
 from launcher.contract.manifest import MICRO_BATCH_NOTE, CheckpointError
 from launcher.contract.record import JobRecord
 from launcher.runtime.checkpoints.place import Place
@@ -35,9 +36,7 @@ class MicroBatchNote:
         except (ValueError, KeyError, TypeError) as error:
             problem = f"{MICRO_BATCH_NOTE} beside the checkpoints cannot be read ({error})"
             raise CheckpointError(f"{problem}. Delete it.") from error
-        raise CheckpointError(
-            f"{MICRO_BATCH_NOTE} has format {stored['format']}, and this release reads {FORMAT}. Upgrade launch."
-        )
+        raise CheckpointError(too_new(MICRO_BATCH_NOTE, stored["format"], FORMAT))
 
     def holds(self, asked: int | None, gpu_bytes: int) -> bool:
         return asked == self.asked and gpu_bytes <= self.gpu_bytes * _LARGER

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.contract.storage import replacing
-from launcher.runtime.checkpoints.tensors.compound import is_sharded, whole
+from launcher.runtime.checkpoints.tensors.compound import is_sharded
+from launcher.runtime.signals import tell_supervisor
 from launcher.runtime.training.averaging import average_gradients
 from launcher.runtime.training.peers import Peers
-from launcher.runtime.training.report import tell_supervisor
 
 
 class WrappedModel:
@@ -99,15 +97,20 @@ def shard(model: nn.Module, device: torch.device, units: Iterable[type], reduce_
             "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
         )
     # Unlike DDP, FSDP takes each rank's own weights on trust. One tensor at a time, as they may not fit together.
-    for tensor in model.state_dict().values():
-        first = tensor.to(device).contiguous()
-        dist.broadcast(first, 0)
-        tensor.copy_(first)
+    _take_first_ranks(model.state_dict().values(), device)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     inner = [module for module in model.modules() if isinstance(module, kinds) and module is not model]
     for module in [*reversed(inner), model]:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
     return model
+
+
+def _take_first_ranks(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        # NCCL cannot send from the CPU, where a script may keep an average of its model.
+        first = tensor.to(device).contiguous()
+        dist.broadcast(first, 0)
+        tensor.copy_(first)
 
 
 def unwrap(model: Any) -> Any:
@@ -125,11 +128,7 @@ def evaluation(model: nn.Module, device: torch.device) -> Iterator[Any]:
     modes = {module: module.training for module in net.modules()}
     with torch.no_grad(), ExitStack() as afterwards:
         if dist.is_initialized():
-            for buffer in net.buffers():
-                # NCCL cannot send from the CPU, where a script may keep an average of its model.
-                first = buffer.to(device).contiguous()
-                dist.broadcast(first, 0)
-                buffer.copy_(first)
+            _take_first_ranks(net.buffers(), device)
         for unit in (module for module in modes if hasattr(module, "unshard")):
             afterwards.enter_context(_unsharded(unit, is_root=unit is net))
         try:
@@ -153,35 +152,3 @@ def _unsharded(unit: Any, *, is_root: bool) -> Iterator[None]:
         unit.reshard()
         # FSDP's own default: the root stays whole from the forward pass to the backward.
         unit.set_reshard_after_forward(not is_root, recurse=False)
-
-
-def whole_weights(model: nn.Module, *, wanted: bool) -> dict[str, Any]:
-    """The model's state on the CPU; empty unless `wanted`. If the model is sharded, every rank must call."""
-    net = unwrap(model)
-    weights = net.state_dict()
-    for name, value in weights.items():
-        gathered = whole(value)
-        weights[name] = gathered.cpu() if wanted and isinstance(gathered, torch.Tensor) else value
-    return weights if wanted else {}
-
-
-def write_weights(weights: Mapping[str, Any], path: Path) -> None:
-    # Through a file object, or torch puts the temporary name inside and equal models make different files.
-    with replacing(path) as unfinished, unfinished.open("wb") as file:
-        torch.save(weights, file)
-
-
-def misfits(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
-    """What is wrong with each name that keeps `other` from being loaded into a model whose state is `own`."""
-    found = {name: "is missing" for name in own if name not in other}
-    for name, value in other.items():
-        if name not in own:
-            found[name] = "is not in the model"
-        elif isinstance(value, torch.Tensor) and value.shape != own[name].shape:
-            found[name] = f"is {tuple(value.shape)} and the model's is {tuple(own[name].shape)}"
-    return found
-
-
-def differences(own: Mapping[str, Any], other: Mapping[str, Any]) -> str:
-    found = [f"{name} {fault}" for name, fault in misfits(own, other).items()]
-    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")

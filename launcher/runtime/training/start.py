@@ -14,16 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from launcher.contract.layout import Layout
-from launcher.contract.record import JobRecord
 from launcher.runtime import cuda_start
 from launcher.runtime.collective_timeout import collective_timeout
+from launcher.runtime.job_record import job_record
+from launcher.runtime.signals import tell_supervisor
 from launcher.runtime.training.batch_settings import merge_scaling
 from launcher.runtime.training.cluster import DistributedEnv, find_distributed_env
 from launcher.runtime.training.job import Job
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.precision import dtype_named
-from launcher.runtime.training.report import tell_supervisor
 from launcher.runtime.training.seeds import reseed
 
 _GLOO_SETTLE_SECONDS = 0.2
@@ -49,8 +48,7 @@ def init(
             raise RuntimeError("runtime.init() was called again with other arguments, which could have no effect.")
         return _started[0]
     tell_supervisor("runtime")
-    layout = Layout.current()
-    record = JobRecord.from_json(layout.record.read_bytes()) if layout.record.exists() else None
+    record = job_record()
     cluster = find_distributed_env(os.environ)
     device = take_device(cluster)
     dtype = dtype_named(precision, "precision")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gzip
 import pickle
 import shutil
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,14 +18,16 @@ from torch import nn
 from launcher.contract.storage import open_store
 from launcher.runtime.checkpoints.tensors.compound import is_sharded
 from launcher.runtime.checkpoints.tensors.tensorfile import TensorFile
-from launcher.runtime.training.models import differences, misfits, unwrap
+from launcher.runtime.training.models import unwrap
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import undisturbed
+from launcher.runtime.training.state_dicts import differences, misfits
 
 UNUSABLE = (OSError, ValueError)  # what load_weights raises for a source that is gone, damaged or does not fit
 _USUAL_NAMES = ("model.pt", "model.safetensors", "model.tar.gz")
 _ARCHIVES = (".tar.gz", ".tgz")
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".safetensors", *_ARCHIVES)
+_BLOCK_BYTES = 2**20
 
 
 def load_weights(model: nn.Module, source: str, peers: Peers, say: Callable[[str], None], *, strict: bool) -> None:
@@ -68,11 +72,14 @@ def _fetch(source: str, scratch: Path) -> Path:
     try:
         with tarfile.open(path) as archive:
             name = _choose((member.name for member in archive if not member.isdir()), source)
+            # gzip checks its checksum only at the very end, where tarfile does not go.
+            while archive.fileobj.read(_BLOCK_BYTES):
+                pass
             # tarfile follows a link to another member, and raises KeyError for one that leads out.
             path = scratch / f"unpacked-{PurePosixPath(name).name}"
             with archive.extractfile(name) as packed, path.open("wb") as file:  # type: ignore[union-attr]
                 shutil.copyfileobj(packed, file)
-    except (tarfile.TarError, EOFError, KeyError) as error:
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, KeyError) as error:
         raise ValueError(f"{source} is not a whole tar archive: {error}") from error
     return path
 

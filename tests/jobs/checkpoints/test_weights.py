@@ -55,7 +55,7 @@ import json, sys
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from launcher import runtime
-from launcher.runtime.training.models import whole_weights
+from launcher.runtime.training.state_dicts import whole_weights
 
 job, sharded = runtime.init(seed=1), json.loads(sys.argv[1])["sharded"]
 model = job.wrap(Net(), shard=Block if sharded else None)

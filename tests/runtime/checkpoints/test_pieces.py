@@ -298,7 +298,7 @@ def test_a_stop_waits_for_the_agent_for_as_long_as_it_gets_on(tmp_path, monkeypa
         files, clock = writer.left_to_the_agent, SimpleNamespace(now=0, sleep=one_more_upload)
         clock.monotonic = lambda: clock.now
         one_more_upload(None)
-        monkeypatch.setattr("launcher.runtime.checkpoints.writer.time", clock)
+        monkeypatch.setattr("launcher.runtime.checkpoints.agent.time", clock)
         writer.await_agent()
         assert not files and clock.now > 200
 

@@ -65,6 +65,31 @@ def test_what_was_learned_outlasts_a_restart_and_a_stall_makes_it_patient(tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("steps", "looks_after", "seconds"),
+    [
+        (range(12), (), 90),
+        (range(12), (0,), 90),
+        (range(12), (5,), 90),
+        (range(400, 404), (), 90),
+        (range(400, 403), (), 900),
+        ([*range(12), 0, 1], (), 900),
+    ],
+)
+def test_steps_between_two_looks_count_towards_the_warm_up(tmp_path, monkeypatch, steps, looks_after, seconds):
+    monkeypatch.setenv(SIGNAL_VARIABLE, str(tmp_path))
+    clock = [0.0]
+    monkeypatch.setattr(heartbeat.time, "monotonic", lambda: clock[0])
+    pace, heart = StepPace(tmp_path), HeartbeatFile(0)
+    for step in steps:
+        clock[0] += 0.05
+        heart.beat(step)
+        if step in looks_after:
+            pace.look()
+    pace.look()
+    assert Patience().choose(pace, on_errand=False).seconds == seconds
+
+
+@pytest.mark.parametrize(
     ("file", "function", "expected"),
     [
         ("train.py", "evaluate", True),

@@ -1,8 +1,11 @@
 """The job's methods. Each script makes its own assertions, on every rank."""
 
+import gzip
+import io
 import json
 import math
 import tarfile
+import zlib
 
 import pytest
 import safetensors.torch
@@ -298,6 +301,24 @@ def test_unusable_weights_are_named(tmp_path, name):
         (tmp_path / f"text.{suffix}").write_text("not weights at all")
     with pytest.raises((ValueError, FileNotFoundError), match=str(tmp_path / name)):
         load_weights(torch.nn.PReLU(), str(tmp_path / name), Peers(), print, strict=True)
+
+
+@pytest.mark.parametrize("damage", ["a bit of the weights", "the compression"])
+def test_weights_from_a_damaged_archive_are_refused(tmp_path, damage):
+    model, packed = torch.nn.Linear(300, 300), io.BytesIO()
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        archive.add(tmp_path / "model.safetensors", "model.safetensors")
+    tar = packed.getvalue()
+    if damage == "the compression":
+        packer = zlib.compressobj(wbits=31)
+        data = bytearray(packer.compress(tar[: len(tar) // 2]) + packer.flush(zlib.Z_FULL_FLUSH) + b"\xff" * 100)
+    else:
+        data = bytearray(gzip.compress(tar, compresslevel=0))
+        data[data.index(tar[5000:5016])] ^= 1
+    (tmp_path / "model.tar.gz").write_bytes(data)
+    with pytest.raises(ValueError, match="is not a whole tar archive"):
+        load_weights(model, str(tmp_path / "model.tar.gz"), Peers(), print, strict=True)
 
 
 @pytest.mark.job

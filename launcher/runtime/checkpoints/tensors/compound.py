@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,13 +46,19 @@ def class_name(kind: type) -> str:
 
 def rewrap(name: str, parts: Mapping[str, torch.Tensor], context: Any, shape: list[int], stride: list[int]) -> Any:
     """Only a class that the script has loaded will do, so that a checkpoint can import nothing."""
-    for kind in _subclasses(torch.Tensor):
+    for kind in with_subclasses([torch.Tensor])[1:]:
         if class_name(kind) == name:
             return kind.__tensor_unflatten__(parts, context, torch.Size(shape), tuple(stride))
     raise CheckpointError(f"the checkpoint holds a {name}, and the script has not imported that class.")
 
 
-def _subclasses(kind: Any) -> Iterator[Any]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def with_subclasses(kinds: list[Any]) -> list[Any]:
+    """Extends the list by all that descend from those classes, each once."""
+    seen = set(map(id, kinds))
+    for kind in kinds:
+        children: list[type] = type.__subclasses__(kind)
+        for each in children:
+            if id(each) not in seen:
+                seen.add(id(each))
+                kinds.append(each)
+    return kinds

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from launcher.contract.manifest import CheckpointError
+from launcher.contract.snapshot_files import STATE_FILE, TENSOR_FILE
 from launcher.runtime.checkpoints.reader import START_ANEW
 from launcher.runtime.checkpoints.tensors import tree
 from launcher.runtime.checkpoints.tensors.compound import is_sharded
-from launcher.runtime.checkpoints.tensors.snapshot import STATE_FILE, TENSOR_FILE
 from launcher.runtime.checkpoints.tensors.tensorfile import DTYPES, TensorFile
 
 

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, empty
 from torch.futures import Future
 
-from launcher.runtime.checkpoints.tensors.snapshot import shard_file
+from launcher.contract.snapshot_files import shard_file, shard_rows
 from launcher.runtime.checkpoints.tensors.tensorfile import DTYPES, TensorFile
 from launcher.runtime.checkpoints.tensors.tree import Node
 
@@ -29,7 +29,7 @@ def files_holding(nodes: Sequence[Node], saved_by: int, ranks: Iterable[int], wo
     """The files, of the `saved_by` that exist, that hold some of these ranks' rows."""
     needed, lengths = set(), {node["shape"][node["dim"]] for node in nodes}
     for length, rank, writer in product(lengths, ranks, range(saved_by)):
-        mine, theirs = _rows(length, rank, world_size), _rows(length, writer, saved_by)
+        mine, theirs = shard_rows(length, rank, world_size), shard_rows(length, writer, saved_by)
         if max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
             needed.add(shard_file(writer))
     return needed
@@ -55,12 +55,6 @@ def load(
     return tensors
 
 
-def _rows(length: int, rank: int, world_size: int) -> range:
-    """A rank's share of a dimension, as DTensor cuts it."""
-    share = -(-length // world_size)
-    return range(length)[rank * share : (rank + 1) * share]
-
-
 class _Reader(dcp.FileSystemReader):
     def __init__(self, files: _Files, nodes: Sequence[Node], saved_by: int) -> None:
         super().__init__(".")
@@ -72,7 +66,7 @@ class _Reader(dcp.FileSystemReader):
     def _describe(self, node: Node) -> TensorStorageMetadata:
         shape, dim, chunks = node["shape"], node["dim"], []
         for rank in range(self._saved_by):
-            rows = _rows(shape[dim], rank, self._saved_by)
+            rows = shard_rows(shape[dim], rank, self._saved_by)
             offsets, sizes = [0] * len(shape), list(shape)
             offsets[dim], sizes[dim] = rows.start, len(rows)
             chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))

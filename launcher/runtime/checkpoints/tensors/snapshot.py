@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from launcher.contract.snapshot_files import STATE_FILE, TENSOR_FILE, shard_file
 from launcher.runtime.checkpoints import spans
 from launcher.runtime.checkpoints.group import RankGroup
 from launcher.runtime.checkpoints.sealing import Streams
@@ -22,16 +23,10 @@ from launcher.runtime.checkpoints.tensors.compound import is_sharded, is_wrapper
 from launcher.runtime.checkpoints.tensors.dealing import Dealt, deal
 from launcher.runtime.checkpoints.tensors.tensorfile import DTYPE_NAMES, described, memory_in
 
-STATE_FILE = "state.json"
-TENSOR_FILE = "tensors.safetensors"
 CHANGES = "@changes"  # the entry for what training has changed outside the state dicts, if it has
 
 # Equal on two ranks only if their tensors are. None where that is not known.
 Checksums = Callable[[torch.Tensor], Any]
-
-
-def shard_file(rank: int) -> str:
-    return f"shard-{rank:05d}.safetensors"
 
 
 @dataclass

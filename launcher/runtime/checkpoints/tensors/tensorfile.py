@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from launcher.contract.tensor_header import encode_header, places_of, read_header
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -39,16 +39,11 @@ def described(tensors: Mapping[str, torch.Tensor]) -> dict[str, Described]:
 
 def laid_out(tensors: Mapping[str, Described]) -> tuple[bytes, dict[str, tuple[int, int]]]:
     """The start of the file, and where each tensor begins and ends after that, in their order."""
-    places, end = {}, 0
-    # Widest first, so that every tensor is aligned for readers that map the file.
-    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -DTYPES[item[1][0]].itemsize):
-        places[name] = end, (end := end + prod(shape) * DTYPES[dtype].itemsize)
+    places = places_of(tensors)
     header = {
         name: {"dtype": tensors[name][0], "shape": tensors[name][1], "data_offsets": places[name]} for name in places
     }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, places
+    return encode_header(header), places
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
@@ -58,12 +53,13 @@ class TensorFile(Mapping[str, torch.Tensor]):
         """`opener` stands in for a file that is not at its path."""
         self._path, self._opener = path, opener
         with self._open() as file:
-            self._start = 8 + int.from_bytes(file.read(8), "little")
-            if self._start > file.seek(0, os.SEEK_END):
-                raise ValueError(f"{path} is not a safetensors file.")
-            file.seek(8)
-            self._header: dict[str, Any] = json.loads(file.read(self._start - 8))
-        self._header.pop("__metadata__", None)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            try:
+                # A state of very many tensors may pass the library's limit, and must still be restored.
+                self._start, self._header = read_header(file.read, longest=size)
+            except ValueError as error:
+                raise ValueError(f"{path} is not a safetensors file.") from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
         entry = self._header[name]

@@ -14,8 +14,8 @@ import torch
 from launcher.runtime.frameworks.lightning.cluster import Placement
 from launcher.runtime.frameworks.lightning.saving import saved_files
 from launcher.runtime.frameworks.lightning.training import SteeredFit
-from launcher.runtime.frameworks.setting import check_version, print_metrics, say_once
-from launcher.runtime.training.report import tell_supervisor
+from launcher.runtime.frameworks.saying import check_version, print_metrics, say_once
+from launcher.runtime.signals import tell_supervisor
 
 TESTED = ("2.4", "2.6")
 _fits, _placement = count(), Placement()

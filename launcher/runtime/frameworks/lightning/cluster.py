@@ -10,7 +10,8 @@ import torch
 
 from launcher.runtime.cuda_start import ask_for_the_cpu
 from launcher.runtime.frameworks import fsdp_on_cpus
-from launcher.runtime.frameworks.setting import replaced, say_once, world_size
+from launcher.runtime.frameworks.saying import replaced, say_once
+from launcher.runtime.training.cluster import world_size
 
 _REASON = "for this cluster"
 _STARTS_PROCESSES = ("ddp_spawn", "ddp_fork", "ddp_notebook")

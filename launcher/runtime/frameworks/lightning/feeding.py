@@ -10,8 +10,9 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from launcher.contract.scaling import ScalingError
+from launcher.runtime.frameworks.batch_plan import BatchPlan
 from launcher.runtime.frameworks.batches import MicroBatches, Slot, Source
-from launcher.runtime.frameworks.setting import BatchPlan, replaced, say_once
+from launcher.runtime.frameworks.saying import replaced, say_once
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import reseed
 

@@ -6,7 +6,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from launcher.runtime.frameworks.rates import RateCurves, change_rate, peak_rate
-from launcher.runtime.frameworks.setting import replaced
+from launcher.runtime.frameworks.saying import replaced
 
 
 class LearningRate:

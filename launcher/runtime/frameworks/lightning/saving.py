@@ -15,7 +15,7 @@ import torch
 from launcher.runtime.frameworks.files import files_in, link, share, staged
 from launcher.runtime.frameworks.lightning.files import is_one_file
 from launcher.runtime.frameworks.results import at_exit, model_folder
-from launcher.runtime.frameworks.setting import is_first_rank
+from launcher.runtime.training.cluster import is_first_rank
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.start import meet
 

@@ -12,6 +12,7 @@ import torch
 
 from launcher.contract.manifest import CheckpointError
 from launcher.contract.position import Position
+from launcher.runtime.frameworks.batch_plan import BatchPlan, scaling
 from launcher.runtime.frameworks.batches import MicroBatches, Source
 from launcher.runtime.frameworks.imports import DEFAULT_SEED
 from launcher.runtime.frameworks.lightning import restart
@@ -24,7 +25,7 @@ from launcher.runtime.frameworks.lightning.saving import saved_files
 from launcher.runtime.frameworks.outline import Outline, optimizers_of
 from launcher.runtime.frameworks.patching import replacing_method
 from launcher.runtime.frameworks.replicas import settle_buckets
-from launcher.runtime.frameworks.setting import BatchPlan, say_once, scaling
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.frameworks.steering import Resumed, Steering
 from launcher.runtime.training.data.streaming.arrangement import Arrangement
 from launcher.runtime.training.seeds import reseed

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-from launcher.runtime.frameworks.setting import say_once
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.frameworks.trackers.slots import RunSlot, next_slot
 from launcher.runtime.frameworks.trackers.stops import on_stop
 

@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 
 from launcher.contract.layout import SIGNAL_VARIABLE, Layout
-from launcher.runtime.frameworks.setting import job_record
+from launcher.runtime.job_record import as_this_job, job_record
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,9 @@ def _claim(tracker: str) -> int:
 def _slot(number: int, late: bool) -> RunSlot:
     record = job_record()
     assert record
-    # The jobs of a SageMaker tuner share one record.
-    job = os.environ.get("TRAINING_JOB_NAME", record.name)
-    run = record.run if job == record.name else job
-    facts = json.dumps([run, record.settings.checkpoints.uri, record.nonce, _rank(), number])
-    return RunSlot(run, job, hashlib.sha256(facts.encode()).hexdigest()[:24], late)
+    record = as_this_job(record)
+    facts = json.dumps([record.run, record.settings.checkpoints.uri, record.nonce, _rank(), number])
+    return RunSlot(record.run, record.name, hashlib.sha256(facts.encode()).hexdigest()[:24], late)
 
 
 def _rank() -> str:

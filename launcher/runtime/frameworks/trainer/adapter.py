@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from launcher.runtime.frameworks.setting import check_version, print_metrics, say_once
+from launcher.runtime.frameworks.saying import check_version, print_metrics, say_once
 from launcher.runtime.frameworks.trainer.arguments import prepare
 from launcher.runtime.frameworks.trainer.saving import saves
-from launcher.runtime.training.report import tell_supervisor
+from launcher.runtime.signals import tell_supervisor
 
 TESTED = {"transformers": ("4.56", "5.27"), "trl": ("0.23", "1.20")}
 

@@ -12,7 +12,9 @@ import torch
 from launcher.runtime.collective_timeout import collective_timeout
 from launcher.runtime.cuda_start import ask_for_the_cpu
 from launcher.runtime.frameworks import fsdp_on_cpus
-from launcher.runtime.frameworks.setting import BatchPlan, replaced, world_size
+from launcher.runtime.frameworks.batch_plan import BatchPlan
+from launcher.runtime.frameworks.saying import replaced
+from launcher.runtime.training.cluster import world_size
 
 
 def adapt(module: Any) -> None:

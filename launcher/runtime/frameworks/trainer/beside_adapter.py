@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from launcher.runtime.frameworks.setting import say_once
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.training.fingerprint import fingerprints
 
 

@@ -6,7 +6,9 @@ import inspect
 import json
 from collections.abc import Callable
 from copy import copy, deepcopy
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +19,7 @@ from launcher.contract.position import OWN_FOLDER
 from launcher.runtime.checkpoints.tensors.compound import local
 from launcher.runtime.frameworks.copies import Copier
 from launcher.runtime.frameworks.files import files_in, link, staged
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.training.fingerprint import fingerprints, memory_of
 from launcher.runtime.training.guards.finite import check_weights
 from launcher.runtime.training.peers import Peers
@@ -71,6 +74,7 @@ class TrainerFiles:
         states = {name: part.state_dict() for name, part in parts.items()}
         weights, states = self._copier.copy([model.state_dict(), states], frozen)
         state, trained = _with_callbacks(trainer), self._trained_names()
+        tokenizer = self._tokenizer_files if self._peers.rank == 0 else {}
 
         def write() -> None:
             check_weights(state.global_step, {name: weights[name] for name in trained})
@@ -80,8 +84,28 @@ class TrainerFiles:
             for name, each in states.items():
                 torch.save(each, folder / name)
             state.save_to_json(str(folder / "trainer_state.json"))
+            for name, data in tokenizer.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
 
         return write
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """Taken once, and in the thread that trains: a fast tokenizer refuses to be used by two at a time."""
+        trainer = self._trainer
+        tokenizer = trainer.processing_class
+        if tokenizer is None:
+            tokenizer = getattr(trainer.data_collator, "tokenizer", None)
+        if not hasattr(tokenizer, "save_pretrained"):
+            return {}
+        with TemporaryDirectory() as folder:
+            try:
+                tokenizer.save_pretrained(folder)
+            except Exception as error:  # a script's own class may not be able to, and no resume needs it
+                say_once(f"Warning: checkpoints will hold no tokenizer, since its save_pretrained raises {error!r}.")
+                return {}
+            return {name: path.read_bytes() for name, path in files_in(Path(folder)).items()}
 
     @property
     def model(self) -> Any:

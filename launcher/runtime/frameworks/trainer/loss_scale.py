@@ -13,7 +13,7 @@ import torch
 from transformers import Trainer
 
 from launcher.runtime.frameworks.attributes import is_the_scripts
-from launcher.runtime.frameworks.setting import say_once
+from launcher.runtime.frameworks.saying import say_once
 from launcher.runtime.training.peers import Peers
 from launcher.runtime.training.seeds import reseed
 

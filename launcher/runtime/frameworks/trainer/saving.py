@@ -20,8 +20,8 @@ from unittest.mock import patch
 
 from launcher.runtime.frameworks.files import files_in, share
 from launcher.runtime.frameworks.results import at_exit, copy_model
-from launcher.runtime.frameworks.setting import is_first_rank
-from launcher.runtime.restarted import signals_folder
+from launcher.runtime.signals import signals_folder
+from launcher.runtime.training.cluster import is_first_rank
 from launcher.runtime.training.peers import Peers
 
 _READING_SECONDS = 300

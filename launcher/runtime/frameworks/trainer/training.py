@@ -15,13 +15,14 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from launcher.contract.position import Position
 from launcher.runtime.frameworks.attributes import is_the_scripts
+from launcher.runtime.frameworks.batch_plan import BatchPlan, scaling
 from launcher.runtime.frameworks.batches import MicroBatches, Source
 from launcher.runtime.frameworks.files import share
 from launcher.runtime.frameworks.outline import Outline, optimizers_of
 from launcher.runtime.frameworks.patching import replacing_method
 from launcher.runtime.frameworks.rates import RateCurves, change_rate, peak_rate
 from launcher.runtime.frameworks.replicas import settle_buckets
-from launcher.runtime.frameworks.setting import BatchPlan, replaced, say_once, scaling
+from launcher.runtime.frameworks.saying import replaced, say_once
 from launcher.runtime.frameworks.steering import Steering
 from launcher.runtime.frameworks.trainer.arguments import apply_plan
 from launcher.runtime.frameworks.trainer.beside_adapter import BesideAdapter

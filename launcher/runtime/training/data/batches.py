@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from launcher.runtime.training.data.slots import ThroughSlots, workers_fork
 from launcher.runtime.training.data.streaming.dataset import Streamed
 from launcher.runtime.training.data.streaming.reading import Fetched, read_ahead
 from launcher.runtime.training.data.streaming.shuffle import Draw
+from launcher.runtime.training.data.transfer import onto_device
 from launcher.runtime.training.seeds import reseed_cpu
 
 Collate = Callable[[list[Any]], Any]
@@ -76,12 +77,6 @@ def load_on_host(
     yield from loaded
 
 
-def onto_device(loaded: Iterable[Any], workers: int, device: torch.device) -> Iterator[Any]:
-    stream = torch.cuda.Stream(device) if workers and device.type == "cuda" else None
-    for batch in loaded:
-        yield batch if device.type == "cpu" else to_device(batch, device, stream)
-
-
 @dataclass
 class BatchSource:
     dataset: Any
@@ -131,30 +126,3 @@ def outlast_sigterm(worker: int) -> None:
     # Ignoring the signal would hang a rank at exit, where multiprocessing terminates its children and waits for them.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=end_when_the_rank_says_so, daemon=True).start()
-
-
-def to_device(value: Any, device: torch.device, stream: torch.cuda.Stream | None = None) -> Any:
-    if isinstance(value, torch.Tensor):
-        # torch has record_stream only for dense tensors.
-        if stream is not None and value.layout == torch.strided and not value.is_nested:
-            return _copy_aside(value, device, stream)
-        return value.to(device, non_blocking=True)
-    if hasattr(value, "to"):
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device, stream) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [to_device(item, device, stream) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
-
-
-def _copy_aside(tensor: torch.Tensor, device: torch.device, stream: torch.cuda.Stream) -> torch.Tensor:
-    """The host runs ahead of the GPU, so on a stream of its own the copy overlaps the step before it."""
-    with torch.cuda.stream(stream):
-        copy = tensor.to(device, non_blocking=True)
-    computing = torch.cuda.current_stream(device)
-    computing.wait_stream(stream)
-    # Otherwise its memory could go to the next copy while a kernel still reads it.
-    copy.record_stream(computing)
-    return copy

@@ -17,17 +17,11 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from launcher.runtime.training.data.batches import (
-    BatchRequest,
-    BatchSource,
-    Collate,
-    load_batches,
-    load_on_host,
-    onto_device,
-)
+from launcher.runtime.training.data.batches import BatchRequest, BatchSource, Collate, load_batches, load_on_host
 from launcher.runtime.training.data.feed import Feed
 from launcher.runtime.training.data.order import PlannedStep
 from launcher.runtime.training.data.samples import SampleError
+from launcher.runtime.training.data.transfer import onto_device
 from launcher.runtime.training.peers import Peers
 
 _RETRY_PAUSES_SECONDS = (0.0, 0.5)

@@ -24,7 +24,7 @@ from launcher.runtime.training.fingerprint import fingerprints, memory_of
 from launcher.runtime.training.guards.names import describe
 from launcher.runtime.training.schedule import Schedule
 from launcher.runtime.training.state.holders import TrainingState
-from launcher.runtime.training.state.inventory import outermost, stateful_objects
+from launcher.runtime.training.state.inventory import class_references, outermost, stateful_objects
 
 _MOST_ITEMS = 10_000  # a longer list is a dataset
 _KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Best)  # each has a check of its own
@@ -35,12 +35,13 @@ class Omissions:
     """For rank 0. It reads attributes and calls nothing of the script's, since that might wait for the other ranks."""
 
     def __init__(
-        self, state: TrainingState, states: Mapping[str, Any], objects: Sequence[Any], say: Callable[[str], None]
+        self, state: TrainingState, states: Mapping[str, Any], objects: Sequence[Any], warn: Callable[[str], None]
     ) -> None:
         """`states` is what a checkpoint would take now."""
-        self._say, self._held = say, state.held
-        self._warned: set[str] = set()
-        self._began, self._searched = time.monotonic(), 0.0
+        self._warn, self._held = warn, state.held
+        self._began, self._searched, self._looks = time.monotonic(), 0.0, 0
+        self._census: tuple[int, dict[int, int]] | None = None  # after the last search
+        self._strays = weakref.WeakValueDictionary[int, Optimizer]()
         # Weakly, or a model that the script has dropped would keep its memory.
         self._known = weakref.WeakValueDictionary({id(each): each for each in objects if hasattr(each, "__weakref__")})
         objects = [each for each in self._known.values() if each is not state.scaler]
@@ -76,9 +77,10 @@ class Omissions:
     def note_step(self, optimizer: Optimizer) -> None:
         # A wrapper may share its state with the optimizer inside it.
         own = vars(optimizer).get("state", self)
-        if id(optimizer) not in self._held and not any(
-            vars(each).get("state") is own for each in self._held.values() if isinstance(each, Optimizer)
-        ):
+        if id(optimizer) in self._held or id(optimizer) in self._strays:
+            return
+        if not any(vars(each).get("state") is own for each in self._held.values() if isinstance(each, Optimizer)):
+            self._strays[id(optimizer)] = optimizer
             self._warn(
                 f"the optimizer {describe(optimizer)} steps, but is not in `state`, so an interruption would reset it. "
                 "Make it before the loop, and add it."
@@ -99,10 +101,25 @@ class Omissions:
                     )
 
     def look_for_latecomers(self) -> None:
-        """Going through all of Python's objects is slow, so it is left out while it has had its share of the time."""
+        """Going through all of Python's objects is slow, so it is left out while it has had its share of the time.
+
+        It is also left out while none with a state seems to have come or gone, except at saves 1, 2, 4, 8 and so on.
+        """
         start = time.monotonic()
         if self._searched > _FIRST_SEARCH_SECONDS + _SEARCH_SHARE * (start - self._began):
             return
+        self._looks += 1
+        # A script may drop a reference to a class as it makes an instance, which leaves the count as it was.
+        if self._looks.bit_count() == 1 or self._count() != self._census:
+            self._warn_of_latecomers()
+            self._census = self._count()
+        self._searched += time.monotonic() - start
+
+    def _count(self) -> tuple[int, dict[int, int]]:
+        """An object that replaces another leaves the references to its class as they were, but one fewer is known."""
+        return len(self._known), class_references()
+
+    def _warn_of_latecomers(self) -> None:
         if found := self._latecomers():
             gc.collect()
         for each in (each for reference in found if (each := reference()) is not None):
@@ -110,7 +127,6 @@ class Omissions:
                 f"{describe(each)} was made after the loop began, so no checkpoint holds it. Unless a restarted script "
                 "would make the very same, make it before the loop and put it in `state`."
             )
-        self._searched += time.monotonic() - start
 
     def _latecomers(self) -> list[weakref.ref[Any]]:
         new = [each for each in stateful_objects() if hasattr(each, "__weakref__") and id(each) not in self._known]
@@ -144,11 +160,6 @@ class Omissions:
             for path, item in [(f"{name}/{key}", item) for key, item in items or ()] or [(name, value)]:
                 if isinstance(item, torch.Tensor | int | float):
                     yield path, item
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._say(f"Warning: {text}")
 
 
 def _own_tensors(layer: nn.Module) -> list[torch.Tensor]:

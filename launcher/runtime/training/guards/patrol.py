@@ -31,9 +31,10 @@ class Guards:
 
     def __init__(self, peers: Peers, state: TrainingState, objects: Sequence[Any]) -> None:
         self._peers, self._state = peers, state
+        self._said: set[str] = set()
         self.optimizers = Optimizers(state, objects)
         states = self._capture()
-        self.omissions = Omissions(state, states, objects, peers.say) if state and peers.rank == 0 else None
+        self.omissions = Omissions(state, states, objects, self._warn) if state and peers.rank == 0 else None
         self._agreement = Agreement(peers, state, self.optimizers) if peers.size > 1 else None
         self._keys = {
             name: set(states[name]) for name, each in state.holders.items() if isinstance(each, nn.Module) and states
@@ -42,7 +43,6 @@ class Guards:
         self._resumed = False
         self._frozen: list[nn.Parameter] = []
         self._filled: set[tuple[int, int]] = set()
-        self._said: set[str] = set()
         self._stepped: dict[int, Optimizer] = {}
 
     def begin(self, *, resumed: bool) -> None:

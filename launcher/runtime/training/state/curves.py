@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from launcher.contract.manifest import CheckpointError
-from launcher.runtime.training.state.retune import BASE_RATES, Change
+from launcher.runtime.training.state.retune import BASE_RATES, MEMBER_KEYS, Change
 
 _ADDED_AT = "added_at"  # in a group that was added in training: how often the scheduler had stepped by then
 
@@ -128,7 +128,7 @@ class _Position:
     def __init__(self, scheduler: LRScheduler) -> None:
         self.count, self._state = _count(scheduler), deepcopy(scheduler.state_dict())
         self.groups = [
-            {key: deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
+            {key: deepcopy(value) for key, value in group.items() if key not in MEMBER_KEYS}
             for group in scheduler.optimizer.param_groups
         ]
         self._functions = [(each, list(each.lr_lambdas)) for each in _within(scheduler) if "lr_lambdas" in vars(each)]

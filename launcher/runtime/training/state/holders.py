@@ -16,7 +16,7 @@ from launcher.runtime.checkpoints.tensors.compound import is_sharded, is_wrapper
 from launcher.runtime.checkpoints.tensors.restored import Restored
 from launcher.runtime.checkpoints.tensors.snapshot import CHANGES
 from launcher.runtime.training.fingerprint import fingerprints
-from launcher.runtime.training.models import WrappedModel, differences, unwrap
+from launcher.runtime.training.models import WrappedModel, unwrap
 from launcher.runtime.training.schedule import Schedule
 from launcher.runtime.training.state.curves import ResumePoint, Schedulers
 from launcher.runtime.training.state.gradients import LeftoverGradients
@@ -25,6 +25,7 @@ from launcher.runtime.training.state.inventory import outermost, reached_by
 from launcher.runtime.training.state.loading import fillable, load_module, loading_faithfully
 from launcher.runtime.training.state.modes import Modes
 from launcher.runtime.training.state.retune import Change, retune, setup_of
+from launcher.runtime.training.state_dicts import differences
 
 _SCALER = "@scaler"
 _SETUP = "@setup"

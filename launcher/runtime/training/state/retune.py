@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from launcher.contract.manifest import CheckpointError
 
 BASE_RATES = ("base_lrs", "base_values")  # in the state of torch's schedulers, and of timm's
+MEMBER_KEYS = ("params", "param_names")  # all else in an optimizer's group is a setting
 
 
 class Change(NamedTuple):
@@ -59,7 +60,7 @@ def _settings_in(state: Any) -> dict[str, Any] | None:
 
 def _plain(value: Any) -> Any:
     if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items() if key not in ("params", "param_names", "_last_lr")}
+        return {key: _plain(item) for key, item in value.items() if key not in (*MEMBER_KEYS, "_last_lr")}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.tolist() if isinstance(value, torch.Tensor) else deepcopy(value)

@@ -7,8 +7,8 @@ import pytest
 
 from launcher.contract.layout import Layout
 from launcher.packaging.bundle import pack
-from launcher.runtime.frameworks.setting import job_record
 from launcher.runtime.frameworks.trackers.slots import next_slot, note_training
+from launcher.runtime.job_record import job_record
 from launcher.workflows.prepare import load
 from tests.support.command import write_project
 from tests.support.local_runs import here

@@ -80,6 +80,9 @@ def test_an_adapter_and_its_tokenizer_come_back_without_checkpoints(tmp_path, ol
     assert {"adapter_config.json", "adapter_model.safetensors", "tokenizer.json"} <= files
     assert not any("/" in name for name in files)
     assert (run.attempts[0].layouts[0].root / "out/checkpoint-8/optimizer.pt").exists()
+    # Without these, AutoTokenizer makes an empty tokenizer of a fetched checkpoint, and says nothing.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (run.newest() / name).read_bytes() == (run.attempts[0].layouts[0].model / name).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -105,6 +108,14 @@ def test_a_second_train_is_named_and_starts_again_from_the_end_of_the_first(tmp_
     first = run.finish(2)
     assert "only the first train() has checkpoints" in first.log
     assert difference(first, run.finish(2)) == 0
+
+
+def test_a_tokenizer_that_cannot_be_saved_is_left_out_of_the_checkpoints(tmp_path):
+    before = "import types; trainer.processing_class = types.SimpleNamespace(save_pretrained=lambda folder: 1 / 0)"
+    train = "trainer.args.save_strategy = 'no'; trainer.train(); model.save_pretrained('final')"
+    run = FrameworkRun(tmp_path, "transformers", before=before, train=train, max_steps=2)
+    assert "will hold no tokenizer, since its save_pretrained raises ZeroDivisionError" in run.finish().log
+    assert (run.newest() / "optimizer.pt").exists()
 
 
 def test_a_release_outside_the_tested_range_is_named(tmp_path):

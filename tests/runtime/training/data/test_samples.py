@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
+from launcher.runtime.frameworks.batch_plan import BatchPlan
 from launcher.runtime.frameworks.batches import MicroBatches, Source
-from launcher.runtime.frameworks.setting import BatchPlan
 from launcher.runtime.training.data.samples import SampleError, load_sample
 from launcher.runtime.training.data.skipping import BadSamples
 from launcher.runtime.training.peers import Peers

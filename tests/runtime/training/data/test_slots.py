@@ -8,7 +8,7 @@ import torch
 
 from launcher import runtime
 from launcher.runtime.training.data import batches, slots
-from launcher.runtime.training.data.streaming import reading, token_files
+from launcher.runtime.training.data.streaming import mounts, token_files
 from tests.support.shard_files import number_of, write_shards
 
 
@@ -58,6 +58,6 @@ def test_tokens_on_a_mount_are_the_same_windows(tmp_path, monkeypatch):
         np.arange(number, number + 10_001, dtype="<u2").tofile(tmp_path / f"{number}.bin")
     dataset = runtime.tokens(tmp_path, length=5, dtype="uint16")
     mapped = list(loaded(dataset, 0))
-    for module in (reading, token_files):
+    for module in (mounts, token_files):
         monkeypatch.setattr(module, "is_on_fuse", lambda path: True)
     torch.testing.assert_close(list(loaded(dataset, 0)), mapped)

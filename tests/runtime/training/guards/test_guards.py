@@ -115,6 +115,14 @@ def test_no_alarm_for(tmp_path, options):
         ({"before": "del state['optimizer']"}, "the optimizer `optimizer` (SGD) steps, but is not in `state`"),
         ({"during": "if step.index == 5: fresh = torch.optim.Adam(net.parameters()); fresh.step()"}, "`fresh` (Adam)"),
         ({"during": "if step.index == 6: " + EMA}, "`ema` (AveragedModel) was made after the loop began"),
+        (
+            {"before": HOLDER + "del state['holder']", "during": "if step.index == 9: holder = Holder(); holder.a = 1"},
+            "`holder` (Holder) was made after the loop began",
+        ),
+        (
+            {"before": HOLDER + "stages = [Holder]", "during": "if step.index == 6: late = stages.pop()(); late.a = 1"},
+            "`late` (Holder) was made after the loop began",
+        ),
         ({"before": EMA, "during": "step.index == 10 and ema.update_parameters(net)"}, "`ema` (AveragedModel) changes"),
         (
             {"during": "if step.index == 6: late = torch.optim.lr_scheduler.StepLR(optimizer, 2)"},

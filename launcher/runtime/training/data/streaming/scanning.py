@@ -20,6 +20,7 @@ from launcher.contract.layout import Layout
 from launcher.contract.shards.blocks import ShardError, block_bytes
 from launcher.contract.shards.index import IndexedShard, index_from_json, index_to_json, scan_shard
 from launcher.contract.shards.listing import INDEX_FILE
+from launcher.runtime.training.cluster import is_first_rank
 from launcher.runtime.training.data.streaming.files import Selection
 
 WRITE_AGAIN = "Write the index again with `launch data index`."
@@ -61,7 +62,7 @@ def _difference(shard: IndexedShard | None, size: int | None) -> str | None:
 
 def _scanned(selection: Selection, sizes: dict[str, int]) -> list[IndexedShard]:
     names, total = list(sizes), sum(sizes.values())
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         sys.stdout.write(
             f"{selection} has no index, so the job reads its {total / 1e6:,.1f} MB to build one, in every attempt. "
             "`launch data index` on that folder spares it that.\n"

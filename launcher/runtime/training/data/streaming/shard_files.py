@@ -21,7 +21,7 @@ from launcher.contract.shards.listing import choose_shards, format_of
 from launcher.runtime.training.data.streaming.blocks import ListedBlocks
 from launcher.runtime.training.data.streaming.dataset import BlockDataset, ReadBlock, Transform
 from launcher.runtime.training.data.streaming.files import Selection
-from launcher.runtime.training.data.streaming.reading import read_range
+from launcher.runtime.training.data.streaming.mounts import read_range
 from launcher.runtime.training.data.streaming.scanning import WRITE_AGAIN, indexed
 
 _PACKED = np.dtype([(name, "<u8" if name == "offset" else "<u4") for name in Block._fields])

@@ -23,7 +23,7 @@ from launcher.contract.shards.listing import COMPRESSORS
 from launcher.runtime.training.data.streaming.blocks import EvenBlocks
 from launcher.runtime.training.data.streaming.dataset import BlockDataset, ReadBlock, Transform
 from launcher.runtime.training.data.streaming.files import Selection
-from launcher.runtime.training.data.streaming.reading import is_on_fuse, read_range
+from launcher.runtime.training.data.streaming.mounts import is_on_fuse, read_range
 
 # llm.c and its descendants put 256 numbers before the tokens, of which the first is one of these.
 _HEADERS = dict.fromkeys((magic.to_bytes(4, "little") for magic in (20240520, 20240801)), 1024)

@@ -1,65 +1,18 @@
-"""What the job asks of a framework's script, and how the log says what was replaced."""
+"""The batch and the rate that the spec's `scaling` asks of a framework's script."""
 
 from __future__ import annotations
 
-import os
-import re
-import sys
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from launcher.contract.layout import Layout
-from launcher.contract.lines import format_metrics
-from launcher.contract.record import JobRecord
 from launcher.contract.scaling import ScalingError, resolve_scaling
-
-
-@cache
-def job_record() -> JobRecord | None:
-    path = Layout.current().record
-    return JobRecord.from_json(path.read_bytes()) if path.exists() else None
+from launcher.runtime.job_record import job_record
+from launcher.runtime.training.cluster import world_size
 
 
 def scaling() -> dict[str, Any]:
     record = job_record()
     return {key: value for key, value in record.settings.scaling.items() if value is not None} if record else {}
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def is_first_rank() -> bool:
-    """Works before the ranks have met, and after they have parted."""
-    return os.environ.get("RANK", "0") == "0"
-
-
-@cache
-def say_once(line: str) -> None:
-    if is_first_rank():
-        print(line, flush=True)
-
-
-def print_metrics(step: int, metrics: dict[str, float]) -> None:
-    # One write, because the thread that saves speaks too.
-    sys.stdout.write(format_metrics(step, {name: each for name, each in metrics.items() if name != "step"}) + "\n")
-    sys.stdout.flush()
-
-
-def check_version(package: str, version: str, oldest: str, newest: str) -> None:
-    found, low, high = (tuple(map(int, re.findall(r"\d+", each)[:2])) for each in (version, oldest, newest))
-    if not low <= found <= high:
-        say_once(
-            f"Warning: {package} {version} is outside the tested range, {oldest} to {newest}. Checkpoints are still "
-            "sealed and verified, and a stop still saves. Whether a resume is exact is untested: run `launch drill`."
-        )
-
-
-def replaced(name: str, theirs: Any, ours: Any, reason: str) -> Any:
-    if theirs != ours:
-        say_once(f"{name} is {ours} in place of the script's {theirs}, {reason}.")
-    return ours
 
 
 @dataclass(frozen=True)
