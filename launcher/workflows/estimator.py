@@ -26,7 +26,7 @@ def to_estimator(
 ) -> PyTorch:
     """A `sagemaker.pytorch.PyTorch` for this spec, whose `inputs` are the spec's. It needs the extra `sdk`.
 
-    An image that the spec builds is pushed now; all else is uploaded by `fit` or by a tuner.
+    The code is packed now, and an image that the spec builds is pushed; all else is uploaded by `fit` or by a tuner.
     `session`, such as a PipelineSession, also chooses the region and the profile.
     """
     from launcher.backends.sagemaker.sdk import arguments, pytorch
@@ -35,6 +35,8 @@ def to_estimator(
     if len(choices(spec)) > 1:
         raise SpecError([spec.problem("resources.fallback", "an estimator asks for one cluster. Remove it.")])
     bundle = prepare(spec)
+    # Now, since a notebook may keep the estimator for hours, and a file that is edited meanwhile could not be packed.
+    bundle.archive()
     backend = SageMakerBackend(_account_of(session))
     draft = backend.draft(looked_up(spec, backend), bundle)
     if spec.image.needs_build:

@@ -17,6 +17,7 @@ from launcher.aws.account import Account
 from launcher.aws.errors import DENIED, AwsError, tolerating, translated
 from launcher.aws.objects import AccountStore, Objects
 from launcher.backends.sagemaker import history
+from launcher.backends.sagemaker.as_sent import as_sent
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.plain_files import under_prefix
 from launcher.backends.sagemaker.prices import hourly_prices
@@ -141,7 +142,7 @@ class SageMakerJob(TrainingJob):
         uri = self.channel_uri(RECORD_CHANNEL)
         stored = uri and self._objects.read(uri)
         try:
-            return JobRecord.from_json(stored.body) if stored else None
+            return as_sent(JobRecord.from_json(stored.body), self.description) if stored else None
         except RecordError as error:
             raise LaunchError(f"{uri}: {error}") from None
 

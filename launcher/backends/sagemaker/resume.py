@@ -11,6 +11,7 @@ from launcher.backends.sagemaker.draft import Draft, announce
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.submit import send_code
 from launcher.backends.sagemaker.uploads import is_stored_whole
+from launcher.contract.layout import HIDDEN_CHANNELS
 from launcher.contract.record import JobRecord
 from launcher.errors import LaunchError, ServiceError, SpecError
 from launcher.jobs.backend import Continuation, OnUpload
@@ -40,6 +41,7 @@ def resume(
         prefix.check()
     claim = draft.check(plan)
     announce(plan, draft.account)
+    _warn_of_other_inputs(job, record, spec)
     with prefix.filled() if prefix else nullcontext():
         if how.bundle:
             plan = send_code(draft, plan, how.bundle, on_upload)
@@ -68,6 +70,20 @@ def continuing(
     draft = Draft.of(job.account, spec, how.code(record), name, Locations.of_bundle(record.bundle_uri))
     image = record.image if same_image else None
     return draft.with_context(image=image, baked=record.baked, choice=choice, **how.context(job))
+
+
+def _warn_of_other_inputs(job: SageMakerJob, record: JobRecord, spec: JobSpec) -> None:
+    """An estimator's `fit`, a tuner or a pipeline may have given the job inputs that its record lacks."""
+    planned = respec(record.spec).inputs
+    # Under network isolation, the SDK sends the code through a channel of its own.
+    hidden = (*HIDDEN_CHANNELS, "code") if record.is_isolated else HIDDEN_CHANNELS
+    for name in (each["ChannelName"] for each in job.description.get("InputDataConfig", [])):
+        uri, given = job.channel_uri(name), spec.inputs.get(name)
+        if name in hidden or not uri or given != planned.get(name):
+            continue
+        if not (given and given.uri and given.uri.rstrip("/") == uri.rstrip("/")):
+            message = "%s read its input %s from %s, which is not in its spec. To keep that, add --set inputs.%s=%s"
+            log.warning(message, job.name, name, uri, name, uri)
 
 
 def _check_bundle(objects: Objects, record: JobRecord) -> None:

@@ -219,6 +219,7 @@ def test_each_fit_is_a_job_of_its_own_with_the_estimators_changes(standin, proje
     estimator = launcher.to_estimator(project, ["distribution=none", "hyperparameters.lr=0.1"])
     assert isinstance(estimator, PyTorch) and list(estimator.inputs) == ["train"]
     assert not standin.made("s3:Put*")
+    (project.parent / "train.py").write_text("raise SystemExit('an edit after to_estimator')")
 
     estimator.fit(wait=False)
     estimator.set_hyperparameters(lr=0.2)
@@ -308,3 +309,89 @@ def test_each_execution_of_a_pipeline_gets_its_own_checkpoints(standin, session,
     assert "ContainerEntrypoint" in request["AlgorithmSpecification"]
     stored = {f"s3://{standin.bucket}/{key}" for key in standin.keys("launch/")}
     assert {each["DataSource"]["S3DataSource"]["S3Uri"] for each in request["InputDataConfig"][1:]} == stored
+
+
+def resumed(standin, name, *options):
+    standin.job(name).end("Stopped")
+    done = launch("resume", name, *options)
+    return standin.job(done.stdout.strip()), done.stderr
+
+
+def test_a_resume_keeps_what_was_changed_on_the_estimator_or_says_so(inert, session, project):
+    estimator = launcher.to_estimator(project, ["hyperparameters={lr: 0.1, out: '${model_dir}'}"], session=session)
+    estimator.set_hyperparameters(lr=0.2)
+    estimator.checkpoint_s3_uri = f"s3://{inert.bucket}/mine"
+    estimator.fit({"more": f"s3://{inert.bucket}/train/"}, wait=False)
+
+    job, said = resumed(inert, estimator.latest_training_job.name)
+    assert (job.request["HyperParameters"]["lr"], job.request["HyperParameters"]["out"]) == ("0.2", '"${model_dir}"')
+    assert job.request["CheckpointConfig"]["S3Uri"] == f"s3://{inert.bucket}/mine/"
+    assert f"--set inputs.more=s3://{inert.bucket}/train/" in said and "inputs.train" not in said
+
+
+def test_each_trial_resumes_with_its_tuned_values_and_a_prefix_of_its_own(inert, session, project):
+    overrides = ["hyperparameters.lr=0.1", r"metrics.loss=loss=(\S+)"]
+    definition = tuning_definition(inert, launcher.to_estimator(project, overrides, session=session))
+    static, resources = definition.pop("StaticHyperParameters"), definition.pop("HyperParameterTuningResourceConfig")
+    prefixes = set()
+    for number, lr in enumerate(("0.25", "0.5")):
+        inert.client("sagemaker").create_training_job(
+            TrainingJobName=(name := f"trial-{number}-{inert.bucket}"),
+            HyperParameters=static | {"lr": lr, "_tuning_objective_metric": "loss"},
+            ResourceConfig=resources,
+            **definition,
+        )
+        request = resumed(inert, name)[0].request
+        assert request["HyperParameters"]["lr"] == lr and "_tuning_objective_metric" not in request["HyperParameters"]
+        prefixes.add(request["CheckpointConfig"]["S3Uri"])
+    assert len(prefixes) == 2
+
+
+COUNTS_ITS_STARTS = """
+import os, pathlib
+model = pathlib.Path(os.environ["SM_MODEL_DIR"])
+saved = model.parent / "checkpoints/starts"
+starts = int(saved.read_text()) + 1 if saved.exists() else 1
+print("start", starts, "finds", sorted(os.listdir(model)))
+saved.write_text(str(starts))
+(model / os.environ["TRAINING_JOB_NAME"]).write_text("weights")
+"""
+
+
+@pytest.mark.job
+def test_a_pipelines_job_resumes_from_the_checkpoints_and_files_of_its_own_execution(standin, session, project):
+    from sagemaker.workflow.pipeline import Pipeline
+    from sagemaker.workflow.pipeline_context import PipelineSession
+    from sagemaker.workflow.steps import TrainingStep
+
+    (project.parent / "train.py").write_text(COUNTS_ITS_STARTS)
+    session = PipelineSession(session.boto_session, default_bucket=standin.bucket)
+    with pytest.warns(UserWarning, match="PipelineSession"):
+        step = TrainingStep("train", launcher.to_estimator(project, ["distribution=none"], session=session).fit())
+    definition = Pipeline("nightly", steps=[step], sagemaker_session=session).definition()
+
+    def execute(execution):
+        def evaluate(node):
+            if "Std:Join" in node:
+                return node["Std:Join"]["On"].join(node["Std:Join"]["Values"])
+            return execution if "Get" in node else node
+
+        request = json.loads(definition, object_hook=evaluate)["Steps"][0]["Arguments"]
+        standin.client("sagemaker").create_training_job(TrainingJobName=execution, **request)
+        assert standin.job(execution).wait() == "Completed"
+        return execution
+
+    first, _ = execute(f"first-{standin.bucket}"), execute(f"second-{standin.bucket}")
+    job = standin.job(launch("resume", first).stdout.strip())
+    job.wait()
+    assert f"start 2 finds ['{first}']" in job.text()
+
+
+def test_a_hyperparameter_that_is_set_later_is_sent_as_one_from_the_spec_is(inert, session, project):
+    from_spec = launcher.to_estimator(project, [f"hyperparameters={json.dumps(HYPERPARAMETERS)}"], session=session)
+    later = launcher.to_estimator(project, session=session)
+    later.set_hyperparameters(**HYPERPARAMETERS)
+    for estimator in (from_spec, later):
+        estimator.fit(wait=False)
+        sent = inert.job(estimator.latest_training_job.name).request["HyperParameters"]
+        assert {name: json.loads(sent[name]) for name in HYPERPARAMETERS} == HYPERPARAMETERS

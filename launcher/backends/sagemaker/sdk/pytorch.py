@@ -18,7 +18,7 @@ from launcher.backends.sagemaker.ownership import Claim
 from launcher.backends.sagemaker.sdk.arguments import channels
 from launcher.backends.sagemaker.submission import create_job
 from launcher.backends.sagemaker.uploads import upload_bundle
-from launcher.contract.layout import HIDDEN_CHANNELS, RECORD_CHANNEL
+from launcher.contract.layout import EXECUTION_PREFIX_VARIABLE, HIDDEN_CHANNELS, RECORD_CHANNEL
 from launcher.errors import SpecError
 from launcher.packaging.bundle import Bundle
 from launcher.plan.model import Plan
@@ -34,6 +34,7 @@ class PyTorch(sagemaker.pytorch.PyTorch):
 
     inputs: dict[str, TrainingInput]
     checkpoint_s3_uri: Any
+    environment: Any
     entry_point: Any
     distribution: Any
     container_entry_point: Any
@@ -48,6 +49,13 @@ class PyTorch(sagemaker.pytorch.PyTorch):
         self._as_planned = (self.entry_point, self.distribution, self.container_entry_point)
         self._our_checkpoints = self.checkpoint_s3_uri
         return self
+
+    def set_hyperparameters(self, **kwargs: Any) -> None:
+        """The SDK's own encodes each value twice, so a script would get a text with its quotes."""
+        if self._draft:
+            self._hyperparameters.update(kwargs)
+        else:
+            super().set_hyperparameters(**kwargs)
 
     def fit(
         self,
@@ -82,7 +90,14 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             # One that the caller has set stays.
             if "CheckpointConfig" in plan.request and self.checkpoint_s3_uri is self._our_checkpoints:
                 self.checkpoint_s3_uri = self._our_checkpoints = _checkpoint_uri(plan, is_tuner=fitted is None)
+            self._tell_prefix()
         super()._prepare_for_training(job_name)
+
+    def _tell_prefix(self) -> None:
+        others = {name: value for name, value in (self.environment or {}).items() if name != EXECUTION_PREFIX_VARIABLE}
+        if self.checkpoint_s3_uri is self._our_checkpoints and isinstance(self._our_checkpoints, Join):
+            others[EXECUTION_PREFIX_VARIABLE] = self._our_checkpoints
+        self.environment = others or None
 
     def _choose_start(self, plan: Plan, draft: Draft, *, can_set_entrypoint: bool) -> None:
         if not can_set_entrypoint:
