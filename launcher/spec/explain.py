@@ -28,6 +28,7 @@ _EXPECTED = {
     "greater_than": "more than 0",
     "finite_number": "a finite number",
 }
+_BOUNDS = {"greater_than_equal": "at least", "less_than_equal": "at most"}
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
@@ -78,6 +79,9 @@ def explain(error: ErrorDetails, hyperparameters: Iterable[str] = (), *, in_file
     if kind == "literal_error":
         allowed = error["ctx"]["expected"].replace("'", "")
         return f"must be {allowed}, not {_shown(given)}." + did_you_mean(str(given), allowed.replace(",", "").split())
+    if kind in _BOUNDS:
+        [bound] = error["ctx"].values()
+        return f"must be {_BOUNDS[kind]} {bound}, not {_shown(given)}."
     if kind not in _EXPECTED:
         return f"{error['msg']}."
     advice = ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from glob import glob
 from pathlib import Path
@@ -67,7 +67,27 @@ def spec_meant(path: Path) -> str:
     return f" Did you mean {folder / meant}?" if meant and folder / meant != path else ""
 
 
-def override_layer(text: str, folders: tuple[Path, ...]) -> Layer:
+def override_layers(texts: Sequence[str], folders: tuple[Path, ...], beneath: Sequence[Layer]) -> list[Layer]:
+    """The `--set`s that go over `beneath`.
+
+    Hydra takes `optimizer=adam` and `optimizer.lr=0.1` side by side. Read as a path, the second would make a mapping
+    of `optimizer`, and one of the two would be lost. So there it is one key, as it is where the spec has that very key.
+    """
+    layers = [override_layer(text, folders) for text in texts]
+    if merge([*beneath, *layers]).values.get("argument_style") != "hydra":
+        return layers
+    sections = [layer.values.get("hyperparameters") for layer in (merge(beneath), *layers)]
+    hydra_keys = {
+        name
+        for section in sections
+        if isinstance(section, dict)
+        for name, value in section.items()
+        if isinstance(value, str) or "." in name
+    }
+    return [override_layer(text, folders, hydra_keys) for text in texts]
+
+
+def override_layer(text: str, folders: tuple[Path, ...], hydra_keys: Collection[str] = ()) -> Layer:
     """One `--set key=value`. The value is one scalar, unless it opens with a bracket, a brace or a quote."""
     origins = Origins({(): Origin("--set", folders)})
     override = _OVERRIDE.fullmatch(text)
@@ -83,6 +103,9 @@ def override_layer(text: str, folders: tuple[Path, ...]) -> Layer:
             value = parse(override[2], "--set").value
         except SpecError as error:
             return Layer({}, origins, [Problem("--set", override[1], error.problems[0].message)])
+    name = ".".join(keys[1:])
+    if keys[0] == "hyperparameters" and len(keys) > 2 and (keys[1] in hydra_keys or name in hydra_keys):
+        keys = [keys[0], name]
     for key in reversed(keys):
         value = {key: value}
     return Layer(value, origins)

@@ -31,7 +31,7 @@ class Section(BaseModel):
 
 class Image(Section):
     pytorch: Text = Field(DEFAULT_PYTORCH, description="AWS's image for this PyTorch version.")
-    python: Text | None = Field(None, description="The Python version, where AWS has several images for one PyTorch.")
+    python: Text | None = Field(None, description="Checks the Python of AWS's image, up to PyTorch 2.10.")
     uri: str | None = Field(None, description="An image of your own in ECR, used as it is.")
     dockerfile: str | None = Field(None, description="A Dockerfile that `submit` builds and pushes.")
     base: str | None = Field(None, description="The image that a build starts from.")
@@ -74,14 +74,14 @@ class Resources(Section):
     )
     max_run: Duration = Field(86400.0, description="The job is stopped after this long.")
     max_cost: Amount | None = Field(None, description="US dollars. It becomes a run-time limit that AWS enforces.")
-    hourly_price: Amount | None = Field(None, description="US dollars for one instance, in place of AWS's price list.")
+    hourly_price: Amount | None = Field(None, description="US dollars per instance-hour, in place of AWS's price.")
     stall_timeout: DurationOrAuto | None = Field(
         None, description="No progress on any rank for this long is a stall. `auto` learns it from the job's steps."
     )
     restarts: Annotated[int, Field(ge=0, le=100)] = Field(
         0, description="How often the ranks may start again on the same hosts, after a crash or a stall."
     )
-    keep_alive: Duration | None = Field(None, description="Keeps the hosts as a warm pool after the job. It is billed.")
+    keep_alive: Duration | None = Field(None, description="How long the hosts stay as a warm pool. It is billed.")
     training_plan: str | None = Field(None, description="The ARN of a training plan's reserved capacity.")
     wait: Duration | None = Field(None, description="How long the first choice may wait for capacity.")
     fallback: list[Fallback] = Field([], description="Further choices of capacity, in order.")
@@ -96,7 +96,7 @@ class Input(Section):
     mode: Literal["File", "FastFile"] = Field("File", description="Copied before the start, or streamed on demand.")
     sharded: bool = Field(False, description="Gives each host its own share of the files.")
     manifest: bool = Field(False, description="`uri` is a JSON file that lists the files: SageMaker's ManifestFile.")
-    unpack: bool = Field(False, description="Puts the files of its tar and zip archives in their place.")
+    unpack: bool = Field(False, description="Replaces its tar and zip archives by their files.")
     fsx: str | None = Field(None, description="The id of an FSx for Lustre file system.")
     efs: str | None = Field(None, description="The id of an EFS file system.")
     path: str | None = Field(None, description="The folder on that file system.")
@@ -217,7 +217,7 @@ class JobSpec(Section):
     )
     model_parallel: dict[str, JsonValue] = Field({}, description="The parameters of `distribution: smp`.")
     supervisor: Literal["launcher", "toolkit"] | None = Field(
-        None, description="`toolkit` leaves the container to AWS's own. Default: `launcher`, except for smddp and smp."
+        None, description="`toolkit` is AWS's own supervisor. Default: `launcher`, except for smddp and smp."
     )
     spot: Annotated[Spot | None, BeforeValidator(_spot_shorthand, json_schema_input_type=Spot | bool | None)] = Field(
         None, description="`true`, or a mapping, to run on spot capacity."

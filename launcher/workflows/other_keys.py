@@ -49,6 +49,10 @@ def warn_of_other_keys(backend: Backend[Any], record: JobRecord, path: Path, ove
     meant = dict(flattened(_as_recorded(backend, record, spec)))
     settled = [key for key, _ in flattened(merge(override_layer(text, ()) for text in overrides).values)]
     settled += _unset_by(overrides)
+    if spec.argument_style == "hydra":
+        # There a --set may have named one key with dots in it. Each counts alone, as a merge would lose some.
+        typed = (key for text in overrides for key, _ in flattened(override_layer(text, ()).values))
+        settled += [(key[0], ".".join(map(str, key[1:]))) for key in typed if key[0] == "hyperparameters"]
     passed_over = [*((key,) for key in CODE_KEYS), *settled, *(_OF_THE_CLOUD if local else ())]
     differing = [
         key

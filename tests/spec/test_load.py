@@ -68,6 +68,30 @@ def test_set_takes_its_value_verbatim_and_a_quoted_key_whole(spec_of):
     assert spec.hyperparameters == {"title": "a: b # it's 50%", "model.dim": 8, "e": ""}
 
 
+GROUP, RATE = "hyperparameters.optimizer=adam", "hyperparameters.optimizer.lr=0.3"
+
+
+@pytest.mark.parametrize(
+    ("written", "overrides", "expected"),
+    [
+        ("{optimizer: adam}", [RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
+        ("{}", [GROUP, RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
+        ("{}", [RATE, GROUP], {"optimizer": "adam", "optimizer.lr": 0.3}),
+        ("{optimizer.lr: 0.1}", [RATE], {"optimizer.lr": 0.3}),
+        ("{optimizer: {lr: 0.1, eps: 1}}", [RATE], {"optimizer": {"lr": 0.3, "eps": 1}}),
+        ("{optimizer: adam}", ["hyperparameters.optimizer={lr: 0.3}"], {"optimizer": {"lr": 0.3}}),
+    ],
+)
+def test_set_keeps_both_a_hydra_group_and_a_key_inside_it(spec_of, written, overrides, expected):
+    text = f"argument_style: hydra\nhyperparameters: {written}\n"
+    assert spec_of(text, *overrides).hyperparameters == expected
+    assert respec(spec_of(text).to_dict(), overrides).hyperparameters == expected
+
+
+def test_set_reads_dots_as_a_path_in_the_other_styles(spec_of):
+    assert spec_of("hyperparameters: {optimizer: adam}\n", RATE).hyperparameters == {"optimizer": {"lr": 0.3}}
+
+
 def test_precedence_is_set_then_local_then_spec_then_variables_then_config(spec_of, launch_home, monkeypatch):
     (launch_home / "config.yaml").write_text("aws: {role: config, bucket: config, region: eu-west-1}\n")
     assert spec_of("").aws.role == "config"
@@ -149,6 +173,8 @@ local:
         ("---\nname: b\n", "job.yaml:2: a second YAML document"),
         ("name: !!python/object:os.system x\n", "tag"),
         ("resources: {instance_count: two}\n", 'must be a whole number, not "two"'),
+        ("resources: {restarts: 101}\n", "must be at most 100, not 101."),
+        ("resources: {restarts: -1}\n", "must be at least 0, not -1."),
         ("resources: {instance_count: true}\n", "must be a whole number, not true"),
         ("resources: {max_run: 12 parsecs}\n", "is not a duration"),
         ("resources: {fallback: [{instance_cont: 2}]}\n", "resources.fallback[0].instance_cont: unknown key. Did you"),
@@ -164,7 +190,7 @@ local:
         ("name: ${env:UNSET_FOR_SURE}\n", "the variable UNSET_FOR_SURE is not set"),
         ("name: ${model_dir}\n", "known only in the container"),
         ("args: ['${channel:train}']\n", "names no input"),
-        ("args: ['${scaling.lr}']\n", "has no value with this spec's scaling"),
+        ("args: ['${scaling.lr}']\n", "has no value with this spec's scaling section. Set scaling.base_lr."),
         ("version: 2\n", "Upgrade launch"),
         ("local: 3\n", "local: must be a mapping"),
     ],
