@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -76,8 +76,9 @@ def attend(
 
     watcher = _Watcher(job, follow)
     try:
-        last = Run(backend, job).wait(watcher.on_change)
-        watcher.drain()
+        with closing(watcher):
+            last = Run(backend, job).wait(watcher.on_change)
+            watcher.drain()
     except KeyboardInterrupt:
         name = watcher.name
         paused = " Its fallback list is not tried until `launch wait` runs again." if walks else ""
@@ -94,6 +95,7 @@ class _Watcher:
         self.name, self._first = job.name, job
         self._follow = follow
         self._log: threading.Thread | None = None
+        self._showing, self._closed = threading.Lock(), False
 
     def on_change(self, status: Status) -> None:
         from launcher.cli import render
@@ -111,6 +113,11 @@ class _Watcher:
         if self._log:
             self._log.join()
 
+    def close(self) -> None:
+        """The log's thread shows nothing more. It is not joined, as it may be waiting for AWS."""
+        with self._showing:
+            self._closed = True
+
     def _show_log(self, name: str) -> None:
         from launcher.cli import render
 
@@ -118,7 +125,15 @@ class _Watcher:
         # What ends the main thread too is for that thread to report.
         with suppress(ServiceError, BrokenPipeError):
             try:
-                render.log_lines(job.logs(follow=True), to_stderr=True)
+                for line in job.logs(follow=True):
+                    with self._showing:
+                        if self._closed:
+                            return
+                        render.log_lines([line], to_stderr=True)
             except ServiceError as error:
                 job.describe()
                 say(f"warning: the log is not shown: {error}")
+            except Exception:
+                # A Python that is ending refuses to start the reader's threads, for one.
+                if not self._closed:
+                    raise

@@ -90,7 +90,7 @@ def plan_trials(
         findings = review(spec, bundle)
         if findings.problems:
             raise SpecError(findings.problems)
-        warnings += findings.warnings
+        warnings += [_under_its_flag(each, space, point) for each in findings.warnings]
         settings = json.dumps([_identity(bundle.code), spec.model_dump(exclude=set(CODE_KEYS))])
         key = hashlib.sha256(settings.encode()).hexdigest()
         worst_case = offline_plan(spec, bundle.code, region=region).cost.worst_case
@@ -98,6 +98,12 @@ def plan_trials(
     for warning in dict.fromkeys(warnings):
         log.warning("%s", warning)
     return list(trials.values())
+
+
+def _under_its_flag(warning: str, space: SearchSpace, point: Point) -> str:
+    """A point reaches the spec as `--set` does, which the user did not type."""
+    key = next((key for key in point if warning.startswith(f"--set: {key}: ")), None)
+    return warning.replace("--set", space.flag_of(key), 1) if key else warning
 
 
 def _identity(code: Code) -> list[object]:
@@ -149,6 +155,7 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
     results, earlier = list(trials), EarlierJobs()
     taken: dict[str, dict[str, str]] = {}
     waiting, turn = iter(enumerate(trials)), threading.Lock()
+    left = threading.Event()
 
     def work() -> None:
         while not stop.is_set():
@@ -167,6 +174,9 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
                 log.info("%s: %s", status.name, status.status)
                 trial = replace(trial, status=_outcome(job))
             except Exception as error:
+                if left.is_set():
+                    # A Python that is ending starts no more threads, which is no fault of the trial's.
+                    return
                 trial = replace(trial, error=error)
                 # Now, because the other jobs may take hours yet.
                 log.warning("%s: %s", trial.name, error if isinstance(error, LaunchError | OSError) else repr(error))
@@ -177,10 +187,13 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
 
     # Daemons, so that Ctrl-C can leave jobs on SageMaker running.
     workers = [threading.Thread(target=work, daemon=True) for _ in range(min(parallel, len(trials)))]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    finally:
+        left.set()
     return results
 
 

@@ -124,6 +124,14 @@ def test_a_misspelt_hyperparameter_in_the_grid_gets_a_warning(tmp_path):
     assert warnings == ["warning: --grid: the spec has no hyperparameter droput. Did you mean dropout?"]
 
 
+def test_a_warning_about_an_option_names_the_flag_that_gave_it(tmp_path):
+    script = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--lr')\nparser.parse_args()"
+    flags = ["--grid=hyperparameters.depth=1,2", "--random=hyperparameters.width=1..9", "--set=hyperparameters.seed=1"]
+    said = launch("sweep", plain_project(tmp_path, script), "--local", "--dry-run", "--trials=1", *flags).stderr
+    for flag in flags:
+        assert "warning: {}: {}: the script has no such option".format(*flag.split("=")) in said
+
+
 @pytest.mark.job
 def test_a_local_sweep_runs_the_code_that_it_began_with(tmp_path):
     script = f"print('loss=1')\nopen({str(tmp_path / 'train.py')!r}, 'w').write('print(\"loss=2\")')"

@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -189,7 +188,8 @@ def test_wait_names_the_limit_and_the_resume_command(inert, tmp_path, limit, key
     assert limit in said and key in said and f"launch resume {name}" in said
 
 
-def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path):
+@pytest.mark.parametrize("lines", [1, 1_000_000], ids=["a quiet log", "in mid-log"])
+def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path, lines):
     command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN), "--follow"]
     with subprocess.Popen(
         command,
@@ -200,12 +200,12 @@ def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         name = process.stdout.readline().strip()
-        inert.logs.write(f"{name}/algo-1-1700000000", "a line", at=time.time() - 60)
-        assert any("a line" in line for line in process.stderr)
+        inert.logs.generate(name, hosts=1, lines=lines)
+        assert any("line 0" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         said = process.stderr.read()
     assert process.returncode == 130
-    assert "still runs" in said and f"launch stop {name}" in said and "Traceback" not in said
+    assert "still runs" in said and said.endswith(f"launch stop {name}\n") and "Traceback" not in said
     assert inert.job(name).status == "InProgress"
 
 
