@@ -94,6 +94,7 @@ def write_shards(args: argparse.Namespace, folder: Path) -> None:
     for split, paths, passes in [("training", args.files, args.duplicates), ("test", args.held_out, 1)]:
         if not paths:
             continue
+        rows = tokens = 0
         tokenized = text.tokenize(text.read_documents(paths, args.document_boundary), tokenizer)
         for number, group in enumerate(groups_of(tokenized, args.shard_tokens)):
             if len(group) < 2:
@@ -107,6 +108,14 @@ def write_shards(args: argparse.Namespace, folder: Path) -> None:
             name = f"{split}_{number:05}.hdf5"
             write_shard(folder / name, examples, padded_to=padded_to)
             print(f"{name}: {len(examples)} rows from {len(group)} documents", flush=True)
+            rows += len(examples)
+            tokens += sum(len(example.input_ids) for example in examples)
+        if split == "training" and tokens < rows * args.max_seq_length / 2:
+            print(
+                f"warning: a row has {tokens / rows:.0f} of {args.max_seq_length} tokens on average, as the documents "
+                "are short. If blank lines part paragraphs and not documents, set --document-boundary.",
+                file=sys.stderr,
+            )
 
 
 def main() -> None:

@@ -105,7 +105,7 @@ _RULES = {
             "Mend the project's build, by what pip says. Only the bundle's files are there.", pattern="pip could not"
         ),
         _Rule("Take an `image` with such a Python, or widen requires-python.", pattern="the project needs Python"),
-        _Rule("Install torch beside launch, or use --engine docker.", "process", "needs torch"),
+        _Rule("Install torch beside launch, or use --engine docker.", "process", "needs torch", mended=False),
         _Rule("Add torch to `requirements`, or take an `image` that has it.", pattern="needs torch"),
         _Rule(
             f"The process engine installs nothing: install {_PACKAGE} beside launch, and list it under `requirements` "

@@ -19,8 +19,7 @@ def clean(
     """Remove old local runs, bundles and images. Nothing in AWS is touched."""
     from dataclasses import asdict
 
-    from launcher.cli.render import size
-    from launcher.units import parse_duration
+    from launcher.units import format_size, parse_duration
     from launcher.workflows.clean import find_leftovers, remove
 
     try:
@@ -28,8 +27,10 @@ def clean(
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
     leftovers = find_leftovers(seconds)
-    total = size(sum(each.size for each in leftovers))
-    listing = table((each.kind, each.name, size(each.size)) for each in leftovers)
+    # An image's size counts the layers that it shares with others.
+    bound = "up to " * any(each.kind == "image" for each in leftovers)
+    total = bound + format_size(sum(each.size for each in leftovers))
+    listing = table((each.kind, each.name, format_size(each.size)) for each in leftovers)
     (say if as_json else show)(listing or f"Nothing is older than {older_than}.")
 
     question = f"Remove these ({total}), with the jobs' models and checkpoints?"

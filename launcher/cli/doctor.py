@@ -36,7 +36,7 @@ _HEADINGS = {
 
 def doctor(
     spec: Annotated[
-        Path | None, typer.Argument(metavar="[SPEC]", help="Also checks this job's image, inputs and quota.")
+        Path | None, typer.Argument(metavar="SPEC", help="Also checks this job's image, inputs and quota.")
     ] = None,
     overrides: SetOption = None,
     policy: Annotated[PolicyName | None, typer.Option(help="Print only this IAM policy, and check nothing.")] = None,

@@ -10,6 +10,7 @@ import typer
 
 from launcher.cli.options import JobArgument, JsonOption, ProfileOption, RegionOption
 from launcher.cli.terminal import say, show, show_json, table
+from launcher.units import format_size
 
 if TYPE_CHECKING:
     from launcher.jobs.run import Run
@@ -144,7 +145,7 @@ def checkpoints(
         show_json({"name": found.name, "checkpoint_step": stored[-1].step if stored else None, "checkpoints": rows})
     elif stored:
         cells = [
-            (each.step, render.ago(each.time), render.size(each.size), "milestone" * each.milestone) for each in stored
+            (each.step, render.ago(each.time), format_size(each.size), "milestone" * each.milestone) for each in stored
         ]
         show(table([("STEP", "SAVED", "SIZE", ""), *cells]))
     else:

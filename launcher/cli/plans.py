@@ -5,14 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.backends.local.hardware import visible_gpus
-from launcher.cli.render import facts, size
+from launcher.cli.render import facts
 from launcher.cli.terminal import show, show_json, table
 from launcher.contract.scaling import idle_share
 from launcher.packaging.bundle import Bundle
 from launcher.packaging.uptake import Uptake
 from launcher.plan.model import Plan
 from launcher.spec.origins import WrittenValue
-from launcher.units import dollars, format_duration
+from launcher.units import dollars, format_duration, format_size
 
 _SHOWN_FILES = 40
 _IF_USED = ", if the script uses it"
@@ -42,10 +42,10 @@ def show_plan(
         return
     show(facts(_rows(made, Uptake.of(made.record.spec, bundle.script), keyed)))
     files = bundle.own_files
-    total = size(sum(file.size for file in files))
+    total = format_size(sum(file.size for file in files))
     show(f"\n{len(files):,} file{'s' * (len(files) != 1)}, {total}, and launch's runtime:")
     largest = sorted(sorted(files, key=lambda file: -file.size)[:_SHOWN_FILES])
-    show(table((f"  {file.name}", size(file.size)) for file in largest))
+    show(table((f"  {file.name}", format_size(file.size)) for file in largest))
     if len(files) > _SHOWN_FILES:
         show(f"  and {len(files) - _SHOWN_FILES:,} smaller ones; --json lists all")
     if written:

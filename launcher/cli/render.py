@@ -22,12 +22,6 @@ if TYPE_CHECKING:
     from launcher.jobs.logs import LogLine
 
 
-def size(count: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(count))
-
-
 def ago(moment: float | None) -> str | None:
     return None if moment is None else f"{format_duration(max(0, round(time.time() - moment)))} ago"
 

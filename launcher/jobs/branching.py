@@ -10,6 +10,7 @@ from launcher.contract.manifest import MICRO_BATCH_NOTE, CheckpointError, FileFa
 from launcher.contract.storage import Store, side_by_side
 from launcher.errors import LaunchError, UsageError
 from launcher.jobs.job import TrainingJob
+from launcher.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class KeptCheckpoint:
             if facts != manifest.files[file]:
                 raise self._unusable(f"is damaged: {file} does not match its SHA-256")
 
-        log.info("Copying the checkpoint of step %d, of %s MB.", manifest.step, f"{manifest.size / 1e6:,.1f}")
+        log.info("Copying the checkpoint of step %d, of %s.", manifest.step, format_size(manifest.size))
         with side_by_side(_PARALLEL_FILES) as threads:
             list(threads.map(copy, manifest.files))
         with suppress(FileNotFoundError):

@@ -34,14 +34,15 @@ with tempfile.TemporaryDirectory() as code:
 """
 
 
-def bake_image(base: str, bundle: Bundle, *, pip_variables: Mapping[str, str] | None = None) -> str:
+def bake_image(base: str, bundle: Bundle, *, pip_variables: Mapping[str, str], as_written: Mapping[str, str]) -> str:
     """The tag of `base`, from `build_image`, with the requirements installed and the bundle at BAKED_BUNDLE.
 
     `pip_variables` may hold passwords, which end up in no layer, setting or history. The requirements have a layer of
-    their own, so a change to the code alone installs none of them again.
+    their own, so a change to the code alone installs none of them again. `as_written` has those variables as the spec
+    gives them: a secret by its name, so that a new token installs nothing again either.
     """
     found = json.loads(docker("image", "inspect", "--", base))[0]
-    installed = _with_requirements(base, found["Id"], bundle, pip_variables or {})
+    installed = _with_requirements(base, found["Id"], bundle, pip_variables, as_written)
     settings = found["Config"]
     dockerfile = f"FROM {installed}\nCOPY {BUNDLE_FILE} {BAKED_BUNDLE}\n"
     if installed != base:
@@ -61,19 +62,22 @@ def bake_image(base: str, bundle: Bundle, *, pip_variables: Mapping[str, str] | 
     return tag
 
 
-def _with_requirements(base: str, base_id: str, bundle: Bundle, variables: Mapping[str, str]) -> str:
+def _with_requirements(
+    base: str, base_id: str, bundle: Bundle, variables: Mapping[str, str], as_written: Mapping[str, str]
+) -> str:
     code = bundle.code
-    wanted = [*code.requirements, *(f"./{wheel}" for wheel in code.wheels)]
+    wanted = [*code.requirements, *code.wheel_paths]
     arguments = [*(["--requirement", code.requirements_file] if code.requirements_file else []), "--", *wanted]
     # Without the logins in URLs, which change with every token.
     indexes = {name: value.rpartition("@")[2] for name, value in variables.items() if name.startswith("PIP_")}
+    deciding = indexes | {name: text for name, text in as_written.items() if name not in indexes}
     orders = {"arguments": arguments, "variables": dict(variables), "project": None}
     if wanted or code.requirements_file:
-        tag = tag_for(base_id, arguments, _requirements_hash(bundle), indexes)
+        tag = tag_for(base_id, arguments, _requirements_hash(bundle), deciding)
         base = base_id = _committed(tag, "the requirements", base_id, bundle, orders)
     if code.project and not code.project.in_requirements:
         project = asdict(code.project)
-        tag = tag_for(base_id, project, code.sha256, indexes)
+        tag = tag_for(base_id, project, code.sha256, deciding)
         base = _committed(tag, "the project", base_id, bundle, {**orders, "project": project})
     return base
 

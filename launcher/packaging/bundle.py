@@ -14,7 +14,6 @@ from launcher.packaging.contents import File, digest, walk
 from launcher.packaging.framework_metrics import framework_metrics
 from launcher.packaging.ignore import IgnoreRules, is_worth_shipping
 from launcher.packaging.own_output import not_own_output
-from launcher.packaging.projects import calls_a_build_tool
 from launcher.packaging.requirements import Requirements, gather_requirements
 from launcher.packaging.scripts import ScriptFacts, read_scripts
 from launcher.spec.code import CODE_KEYS
@@ -162,7 +161,11 @@ def _project(spec: JobSpec, requirements: Requirements, paths: dict[str, str]) -
         return requirements.project
     if requirements.installs_source:
         return Project(optional=True, in_requirements=True)
-    if "setup.py" in paths and calls_a_build_tool(paths["setup.py"]):
+    if "setup.py" not in paths:
+        return None
+    from launcher.packaging.projects import calls_a_build_tool
+
+    if calls_a_build_tool(paths["setup.py"]):
         # The first release ran a script beside one without installing it, and such a job must still run.
         return Project(optional=not spec.runs_module, editable=spec.runs_module)
     return None

@@ -34,7 +34,7 @@ def engine_info() -> dict[str, Any]:
         info = {}
     if done.returncode or not info.get("ServerVersion"):
         cause = " ".join(info.get("ServerErrors") or done.stderr.split())
-        raise ServiceError(f"no Docker engine answers: {cause.rstrip('.') or 'docker info failed'}")
+        raise ServiceError(f"no Docker engine answers: {cause.rstrip('.?') or 'docker info failed'}")
     return info
 
 

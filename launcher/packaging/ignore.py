@@ -25,9 +25,14 @@ def is_worth_shipping(entry: os.DirEntry[str]) -> bool:
     """False for version control, caches, credentials and virtual environments of any name."""
     if _NEVER.fullmatch(entry.name):
         return False
-    if not os.path.isdir(entry) if entry.is_symlink() else not entry.is_dir():
+    if not _is_folder(entry):
         return True
     return entry.path != str(home()) and not any(os.path.exists(f"{entry.path}/{mark}") for mark in _ENVIRONMENT_MARKS)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """The listing tells without a further call, but for a link, which may lead in a circle."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 class _Rules:
@@ -77,7 +82,7 @@ class IgnoreRules:
         if not is_worth_shipping(entry):
             return False
         for rules in self._nearest_first(os.path.dirname(entry.path)):
-            ignored = rules.ignores(f"{entry.path}/" if os.path.isdir(entry) else entry.path)
+            ignored = rules.ignores(f"{entry.path}/" if _is_folder(entry) else entry.path)
             if ignored is not None:
                 return not ignored
         return True

@@ -1,7 +1,5 @@
 """Whether a job's requirements suit the Python and the torch of AWS's image."""
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from launcher.packaging.bundle import Bundle
 from launcher.plan.findings import Findings
 from launcher.plan.gpus import replaces_torch
@@ -28,6 +26,8 @@ def review_image(spec: JobSpec, bundle: Bundle, findings: Findings) -> None:
 
 
 def _holds_on(line: str, python: str | None) -> bool:
+    from packaging.requirements import InvalidRequirement, Requirement
+
     host = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "os_name": "posix"}
     host |= {"python_version": python, "python_full_version": f"{python}.0"} if python else {}
     try:

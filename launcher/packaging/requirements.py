@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 from launcher.contract.record import Project
 from launcher.errors import SpecError, UsageError
-from launcher.packaging.projects import declared_in
 from launcher.spec.model import JobSpec
 from launcher.spec.paths import ProjectFile, is_wheel_path, project_file
 
@@ -69,6 +68,8 @@ def gather_requirements(spec: JobSpec, ship: Ship) -> Requirements:
 
 
 def _add_project(found: Requirements, spec: JobSpec, named: ProjectFile, ship: Ship) -> None:
+    from launcher.packaging.projects import declared_in
+
     file = Path(named.path)
     script = Path(spec.source) if spec.runs_module else Path(spec.entrypoint).parent
     try:

@@ -1,5 +1,6 @@
 """Combinations that AWS refuses, and settings that nothing would act on."""
 
+import json
 import math
 import re
 
@@ -25,6 +26,7 @@ from launcher.spec.values import AUTO
 from launcher.units import format_duration
 
 LONGEST_RUN = 28 * 86400
+_LONGEST_VARIABLE = 128 * 1024  # Linux starts no program with a longer one
 _S3_URI = re.compile(r"s3://[a-z0-9][a-z0-9.\-]{1,61}[a-z0-9](/.*)?|(s3://.*)?\$\{.*")
 
 _REPOSITORY = re.compile(r"(?=.{2,256}$)[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*")
@@ -62,6 +64,11 @@ def check_anywhere(spec: JobSpec, code: Code, findings: Findings) -> None:
             findings.refuse(("hyperparameters", name), "write the name alone: launch adds the dashes.")
         elif name.startswith("sagemaker_"):
             findings.warn(("hyperparameters", name), "names that start with sagemaker_ do not reach the script.")
+    if (size := len(json.dumps(spec.hyperparameters, separators=(",", ":")))) > _LONGEST_VARIABLE:
+        findings.refuse(
+            "hyperparameters",
+            f"together they take {size // 1000} KB, and a host has room for about 120. Ship long values as a file.",
+        )
     if spec.aws.codeartifact and not _CODEARTIFACT.fullmatch(spec.aws.codeartifact):
         findings.refuse("aws.codeartifact", "must be arn:aws:codeartifact:REGION:ACCOUNT:repository/DOMAIN/NAME.")
     if spec.notify and (topic := spec.notify.sns) is not None and not (TOPIC_ARN.fullmatch(topic) or "${" in topic):
@@ -138,7 +145,8 @@ def check_scaling(spec: JobSpec, cluster: Cluster, world_size: int, findings: Fi
     known = settings | {key: value for key, value in vars(scaling).items() if value is not None} | {"rule": ""}
     for path, name in used:
         if name.startswith("scaling.") and name.removeprefix("scaling.") not in known:
-            findings.refuse(path, f"${{{name}}} has no value with this spec's scaling section.")
+            needed = "scaling.base_lr" if name == "scaling.lr" else name
+            findings.refuse(path, f"${{{name}}} has no value with this spec's scaling section. Set {needed}.")
 
 
 def _left_open(scaling: ResolvedScaling | FrameworkScaling) -> set[str]:

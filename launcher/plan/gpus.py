@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from launcher.plan.choices import clusters
 from launcher.plan.findings import Findings
 from launcher.plan.images import aws_version, versions_in
@@ -79,6 +77,8 @@ def _runs(version: str, gpu: Gpu) -> bool:
 
 def replaces_torch(version: str, line: str) -> bool:
     """pip keeps the image's torch if that meets the requirement. Its patch release is not always known."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
     try:
         wanted = Requirement(line)
     except InvalidRequirement:

@@ -60,7 +60,7 @@ _ADVICE = {
 
 @cache
 def _shapes() -> dict[str, Any]:
-    # Not through a session, whose import and search would cost every offline command a fifth of a second.
+    # Not through a session, whose further imports and search would slow every offline command.
     return Loader().load_data("sagemaker/2017-07-24/service-2")["shapes"]
 
 

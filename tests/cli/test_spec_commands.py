@@ -38,7 +38,7 @@ def loaded_by(*arguments):
 
 def test_help_loads_no_heavy_library_and_plan_no_torch(tmp_path):
     assert "typer" in (modules := loaded_by("--help")) and not modules & {"botocore", "torch", "pydantic", "rich"}
-    assert "pydantic" in (modules := loaded_by("plan", write_project(tmp_path))) and "torch" not in modules
+    assert "pydantic" in (modules := loaded_by("plan", write_project(tmp_path))) and not modules & {"torch", "tomllib"}
 
 
 def test_help_cuts_no_summary_short_and_the_version_is_shown():

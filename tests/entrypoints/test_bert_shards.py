@@ -197,3 +197,10 @@ def test_unusable_text_is_named_and_leaves_no_shards(tmp_path, content, message)
 def test_the_command_leaves_existing_files_alone(tmp_path):
     (text := tmp_path / "text.txt").write_text("One.\n\nTwo.")
     assert "not an empty folder" in command(text, "--output", tmp_path, expect=2)
+
+
+def test_paragraphs_that_are_taken_for_documents_get_a_warning(tmp_path):
+    (tmp_path / "books.txt").write_text(("TITLE\n" + "One two three. Four five six.\n\n" * 100) * 2)
+    arguments = [tmp_path / "books.txt", "--learn-vocabulary", 100, "--duplicates", 1]
+    assert "set --document-boundary" in command(*arguments, "--output", tmp_path / "paragraphs")
+    assert "warning" not in command(*arguments, "--output", tmp_path / "books", "--document-boundary", "^TITLE$")

@@ -95,13 +95,21 @@ def test_a_fetch_goes_on_and_takes_again_what_was_damaged_meanwhile(inert, store
 
 
 def test_a_connection_that_breaks_within_a_part_is_taken_up_where_it_broke(stored, tmp_path, monkeypatch):
-    def breaks_after_sixty_bytes(body, size):
-        yield body.read(60)
-        if body.read():
-            raise ResponseStreamingError(error="reset by peer")
+    read, broken = StreamingBody.read, []
 
-    monkeypatch.setattr(StreamingBody, "iter_chunks", breaks_after_sixty_bytes)
+    def breaks_after_sixty_bytes(body, size=None):
+        if size is None:
+            return read(body)
+        if not body.tell():
+            return read(body, 60)
+        if rest := read(body, size):
+            broken.append(rest)
+            raise ResponseStreamingError(error="reset by peer")
+        return rest
+
+    monkeypatch.setattr(StreamingBody, "read", breaks_after_sixty_bytes)
     assert fetched(stored[0], tmp_path) == {"model/weights": WEIGHTS}
+    assert len(broken) == 10
 
 
 def test_parts_of_a_file_that_was_replaced_are_never_mixed_in(inert, stored, tmp_path):

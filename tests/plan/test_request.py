@@ -163,6 +163,7 @@ def test_spot_fallbacks_are_separate_requests_with_the_first_ones_global_batch(p
     [
         (f"hyperparameters: {{big: {'x' * 2499}}}", ":2: hyperparameters.big: is 2,501 characters"),
         ("hyperparameters: {" + ", ".join(f"k{n}: 1" for n in range(95)) + "}", "hyperparameters: is 102 entries"),
+        ("hyperparameters: {" + ", ".join(f"k{n}: {'x' * 2400}" for n in range(60)) + "}", "together they take 144 KB"),
         ("hyperparameters: {sagemaker_program: x}", "launch sets this itself"),
         (f"env: {{A: {'x' * 513}}}", "env.A: is 513 characters"),
         ("inputs: {'a b': 's3://data/'}", "inputs.a b: 'a b' is not made of letters"),

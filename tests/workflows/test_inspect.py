@@ -35,6 +35,7 @@ while not flags[1]:
         time.sleep(0.25)
     flags = torch.tensor([float(os.path.exists(f"{sys.argv[1]}/{name}")) for name in ("even", "end")])
     dist.all_reduce(flags)
+dist.destroy_process_group()
 """
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -70,7 +71,6 @@ class LocalBackend(Backend[LocalJob]):
         """With the earlier job's engine, image and thread count."""
         from launcher.backends.local.branching import copy_checkpoint
         from launcher.backends.local.runner import earlier_image, provide_bundle
-        from launcher.packaging.docker import inspect_image
 
         state, store = job.state(), path_of(record.settings.checkpoints.uri or "")
         if how.bundle:
@@ -83,7 +83,7 @@ class LocalBackend(Backend[LocalJob]):
             )
         if not (job.checkpoints() if job.framework else any(store.iterdir())):
             log.warning("%s stored no checkpoint, so the new job starts from the beginning.", job.name)
-        ran_in = earlier_image(record, spec) if state.engine == "docker" and inspect_image(record.image) else None
+        ran_in = earlier_image(record, spec) if state.engine == "docker" and _is_here(record.image) else None
         runner = replace(self, engine=state.engine, exact_image=state.exact_image).runner(
             spec, how.code(record), ran_in
         )
@@ -108,7 +108,12 @@ class LocalBackend(Backend[LocalJob]):
         provide_bundle(record, self.account)
         threads = ran_in = None
         if job.backend == self.name:
-            threads = self.find(job.name).state().threads
+            state = self.find(job.name).state()
+            threads = state.threads
+            # The Dockerfile may have changed since, like the rest of the working folder.
+            alike = state.engine == "docker" and self.engine != "process" and state.exact_image == self.exact_image
+            if spec.image.dockerfile and alike and _is_here(record.image):
+                ran_in = earlier_image(record, spec)
         elif self.exact_image or spec.image.dockerfile:
             # A Dockerfile is not part of the bundle, so what it built is all that remains of it.
             ran_in = earlier_image(record, spec)
@@ -133,3 +138,9 @@ class LocalBackend(Backend[LocalJob]):
     def _show(self, line: LogLine) -> None:
         if self.on_line and (shown := readable(line)):
             self.on_line(shown)
+
+
+def _is_here(image: str) -> bool:
+    from launcher.packaging.docker import inspect_image
+
+    return bool(shutil.which("docker") and inspect_image(image))

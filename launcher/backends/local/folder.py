@@ -5,9 +5,10 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from launcher.contract.formats import lenient, too_new
 from launcher.contract.layout import RECORD_FILE
 from launcher.contract.storage import replacing
 from launcher.errors import LaunchError
@@ -79,11 +80,9 @@ class JobFolder:
         try:
             stored = json.loads(self.state.read_bytes())
             if stored["format"] > FORMAT:
-                raise LaunchError(
-                    f"{self.state} has format {stored['format']}, and this release reads {FORMAT}. Upgrade launch."
-                )
+                raise LaunchError(too_new(str(self.state), stored["format"], FORMAT))
             stored["phases"] = [Phase(each["name"], each["started"], each["message"]) for each in stored["phases"]]
-            return JobState(**{each.name: stored[each.name] for each in fields(JobState) if each.name in stored})
+            return lenient(JobState, stored)
         except (ValueError, KeyError, TypeError) as error:
             raise LaunchError(f"{self.state} is damaged: {error!r}. Remove its folder to forget the job.") from None
 

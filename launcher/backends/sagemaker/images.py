@@ -9,6 +9,7 @@ from functools import partial
 from launcher.aws import ecr
 from launcher.aws.account import Account
 from launcher.contract.credentials import codeartifact_index
+from launcher.contract.pip_variables import read_by_pip
 from launcher.errors import ServiceError
 from launcher.packaging.bake import CLOUD_PLATFORM, bake_image
 from launcher.packaging.bundle import Bundle
@@ -38,7 +39,8 @@ def bake(account: Account, spec: JobSpec, bundle: Bundle) -> str:
         platform=CLOUD_PLATFORM,
         default_base=base_image(spec, account.region) if wants_aws_base else None,
     )
-    return bake_image(base, bundle, pip_variables=_pip_variables(account, spec, bundle))
+    as_written = _for_pip(spec.env | spec.secrets, bundle)
+    return bake_image(base, bundle, pip_variables=_pip_variables(account, spec, bundle), as_written=as_written)
 
 
 def push_image(account: Account, spec: JobSpec, bundle: Bundle) -> str:
@@ -66,9 +68,7 @@ def _is_on_aws_image(spec: JobSpec) -> bool:
 
 
 def _for_pip(variables: dict[str, str], bundle: Bundle) -> dict[str, str]:
-    """Those that pip reads: its own settings, and the `${NAME}` of a requirements file."""
-    listed = "\n".join(bundle.requirement_lines)
-    return {name: text for name, text in variables.items() if name.startswith("PIP_") or f"${{{name}}}" in listed}
+    return read_by_pip(variables, "\n".join(bundle.requirement_lines))
 
 
 def _pip_variables(account: Account, spec: JobSpec, bundle: Bundle) -> dict[str, str]:

@@ -12,6 +12,7 @@ from launcher.aws.account import Account
 from launcher.aws.errors import DENIED, tolerating
 from launcher.aws.objects import Objects, Stored
 from launcher.backends.sagemaker.job import SageMakerJob
+from launcher.contract.formats import too_new
 from launcher.contract.record import JobRecord
 from launcher.contract.storage import split_s3
 from launcher.errors import NoSuchJob, ServiceError, UsageError
@@ -46,7 +47,7 @@ def _parse(body: bytes, prefix: str) -> _Owner:
             return _Owner(stored["run"], stored["job"], stored["region"])
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{uri} is damaged. Delete it if no job writes to {prefix}.") from None
-    raise UsageError(f"{uri} has format {stored['format']}, and this release reads {FORMAT}. Upgrade launch.")
+    raise UsageError(too_new(uri, stored["format"], FORMAT))
 
 
 def owning_job(job: SageMakerJob) -> SageMakerJob | None:

@@ -12,6 +12,7 @@ from launcher.backends.sagemaker.backend import SageMakerBackend
 from launcher.backends.sagemaker.draft import Draft
 from launcher.contract import checkup
 from launcher.contract.layout import DEFAULT_GRACE_SECONDS, JOIN_VARIABLE
+from launcher.contract.pip_variables import read_by_pip
 from launcher.contract.placeholders import CHANNEL_PREFIX, names_in
 from launcher.packaging.bundle import Bundle, pack
 from launcher.plan.images import base_image
@@ -112,7 +113,7 @@ def _without_a_pool(request: dict[str, Any]) -> dict[str, Any]:
 def _inputs_for_pip(spec: JobSpec, bundle: Bundle) -> list[str]:
     """Those that the requirements name, or a variable that pip reads, as with `--find-links`."""
     text = "\n".join(bundle.requirement_lines)
-    text += "".join(f"\n{value}" for name, value in spec.env.items() if name.startswith("PIP_") or name in text)
+    text += "".join(f"\n{value}" for value in read_by_pip(spec.env, text).values())
     named = {name.upper() for name in re.findall(r"(?:channel:|SM_CHANNEL_|/input/data/)([\w.-]+)", text)}
     return [name for name in spec.inputs if name.upper() in named]
 

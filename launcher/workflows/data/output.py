@@ -13,6 +13,7 @@ from pathlib import Path
 
 from launcher.aws.errors import AwsError
 from launcher.contract.folders import printable, some_of
+from launcher.contract.formats import too_new
 from launcher.contract.shards.blocks import ShardError
 from launcher.contract.shards.index import IndexedShard, index_from_json, index_to_json, unfinished_index
 from launcher.contract.shards.listing import INDEX_FILE
@@ -145,7 +146,7 @@ class PackOutput:
                 ]
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{where} is damaged ({error}). Remove its folder, or name another output.") from None
-        raise UsageError(f"{where} has format {stored['format']}, and this release reads {FORMAT}. Upgrade launch.")
+        raise UsageError(too_new(where, stored["format"], FORMAT))
 
     def _done(self) -> dict[str, IndexedShard]:
         known = {}

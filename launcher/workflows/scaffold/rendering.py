@@ -17,12 +17,14 @@ def render(
     resources = ["instance_type: ml.g5.xlarge", "instance_count: 1"]
     # Without `framework` it is not known that the script resumes, and a restart from step 0 pays for all of it twice.
     resources += entry("restarts", 3, "after a crash, the ranks start again on the same hosts") * bool(draft.framework)
+    # Only offered, since a spot job has a quota of its own and may have to wait.
+    spot = comment("spot: true  # cheaper, and under `framework` an interrupted job goes on from its checkpoint")
     variables = {each.key for each in interface.parameters if each.way is Way.VARIABLE}
     env = draft.env | {key: each for key, each in draft.values.items() if key in variables}
     parts = [
         [line for each in draft.cautions for line in comment(each)],
         [*_code(draft, project), *requirements],
-        section("resources", resources),
+        [*section("resources", resources), *spot * bool(draft.framework)],
         section("inputs", list(_inputs(draft, project))),
         [
             *entry("argument_style", interface.style, interface.reason) * (interface.style != "flags"),

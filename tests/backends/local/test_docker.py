@@ -10,9 +10,10 @@ from launcher.backends.local.folder import JobFolder
 from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.packaging.docker import docker
 from launcher.packaging.image import remove_image, stale_images
-from tests.support.command import launch_json
+from launcher.workflows.start import rerun
+from tests.support.command import launch, launch_json
 from tests.support.docker import small_image
-from tests.support.local_runs import launching, log_of, plain_project, printed, run
+from tests.support.local_runs import here, launching, log_of, plain_project, printed, run
 
 pytestmark = pytest.mark.docker
 
@@ -103,6 +104,30 @@ def test_an_image_is_built_again_only_when_it_changes(small, tmp_path, caplog):
     remove_image(first[0])
     remove_image(changed[0])
     assert not docker("images", "--quiet", first[0])
+
+
+@pytest.mark.job
+def test_a_rerun_takes_the_jobs_image_and_not_the_dockerfile_as_it_is_now(small, tmp_path):
+    spec = plain_project(tmp_path, "print(open('/built').read())", "image: {dockerfile: Dockerfile}")
+    dockerfile, mark = tmp_path / "Dockerfile", os.urandom(4).hex()
+    dockerfile.write_text(f"FROM {small_image()}\nRUN printf {mark} > /built\n")
+    job = run(spec, engine="docker")
+    assert "would free up to" in launch("clean", "--older-than", "0", "--dry-run").stderr
+
+    def printed_by_a_rerun():
+        again = rerun(here(engine="docker"), job)
+        return again.record.image, next(again.logs(rank=0)).text
+
+    dockerfile.unlink()
+    assert printed_by_a_rerun() == (job.record.image, f"[rank 0] {mark}")
+
+    dockerfile.write_text(f"FROM {small_image()}\nRUN printf {mark}-edited > /built\n")
+    assert printed_by_a_rerun() == (job.record.image, f"[rank 0] {mark}")
+
+    remove_image(job.record.image)
+    image, line = printed_by_a_rerun()
+    remove_image(image)
+    assert line == f"[rank 0] {mark}-edited"
 
 
 def test_what_is_wrong_with_an_image_is_said(small, tmp_path):

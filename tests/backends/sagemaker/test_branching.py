@@ -134,6 +134,16 @@ def test_new_code_is_shown_and_sent_and_other_keys_are_named(inert, tmp_path, ca
     assert fallen.record.code == record.code and [each.first_step for each in fallen.status().code] == [1, 6]
 
 
+def test_a_hydra_key_that_set_has_settled_is_not_named(inert, tmp_path):
+    keys = "argument_style: hydra\nhyperparameters: {optimizer: adam, optimizer.lr: 1}"
+    first = submitted(tmp_path / "code", keys)
+    inert.job(first.name).end("Failed")
+    spec = write_project(tmp_path / "code", PLAIN + keys, train="print()")
+    second = resume(first, "hyperparameters.optimizer.lr=2", code=spec)
+    assert second.record.spec["hyperparameters"] == {"optimizer": "adam", "optimizer.lr": 2}
+    assert second.status().code_changes.keys_not_taken == []
+
+
 def test_the_flags_in_the_warning_give_the_job_the_files_keys(inert, running, tmp_path, caplog):
     (tmp_path / "data.txt").write_text("1")
     weights = f"weights: '${{job:{running.name}.checkpoint}}'"

@@ -21,9 +21,11 @@ import pytest
 from launcher.aws import ecr
 from launcher.aws.account import Account
 from launcher.aws.ecr import sign_in_to_pull
+from launcher.backends.sagemaker import images
 from launcher.contract.credentials import codeartifact_index
 from launcher.contract.layout import BAKED_BUNDLE
 from launcher.errors import ServiceError
+from launcher.packaging.bundle import pack
 from launcher.packaging.docker import docker, docker_aloud
 from launcher.workflows.build import build
 from launcher.workflows.prepare import load
@@ -214,6 +216,28 @@ def test_an_image_on_aws_base_that_is_in_ecr_needs_no_docker(standin, tmp_path, 
 
     with pytest.raises(ServiceError, match="needs Docker, and there is no `docker` command"):
         build(load(spec), account, push=False)
+
+
+def test_requirements_are_baked_again_when_a_variable_that_they_name_changes(standin, tmp_path, monkeypatch):
+    # An engine that has every image, so that only the tags are worked out.
+    (tmp_path / "docker").write_text("""#!/bin/sh\necho '[{"Id": "base", "Config": {}}]'\n""")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(images, "engine_info", dict)
+    monkeypatch.setattr(images, "build_image", lambda *_, **__: "base")
+    secrets, secret = standin.client("secretsmanager"), uuid.uuid4().hex
+    secrets.create_secret(Name=secret, SecretString="first")
+    keys = {"entrypoint": "train.py", "env": {"MINE": "1.0"}, "secrets": {"TOKEN": secret}}
+    path = write_project(tmp_path / "code", json.dumps(keys))
+    (tmp_path / "code/requirements.txt").write_text("mine @ https://${TOKEN}@example.com/mine-${MINE}.zip")
+
+    def tag(*overrides):
+        spec = load(path, overrides)
+        return images.bake(Account(), spec, pack(spec))
+
+    first = tag()
+    secrets.put_secret_value(SecretId=secret, SecretString="rotated")
+    assert tag("env.OTHER=1") == first != tag("env.MINE=2.0")
 
 
 def test_the_password_for_aws_registry_goes_to_docker_on_stdin(standin, tmp_path, monkeypatch):

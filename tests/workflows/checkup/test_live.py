@@ -117,7 +117,11 @@ def test_what_an_isolated_job_cannot_try_is_not_called_ok(standin, tmp_path):
 
 @pytest.mark.parametrize(
     ("listed", "env"),
-    [("mine", {"PIP_FIND_LINKS": "${channel:wheels}"}), ("--find-links ${SM_CHANNEL_WHEELS}\nmine", {})],
+    [
+        ("mine", {"PIP_FIND_LINKS": "${channel:wheels}"}),
+        ("--find-links ${SM_CHANNEL_WHEELS}\nmine", {}),
+        ("--find-links ${DATA_WHEELS}\nmine", {"DATA_WHEELS": "${channel:wheels}"}),
+    ],
 )
 def test_an_input_that_pip_reads_stays_whole(inert, tmp_path, listed, env):
     inert.client("s3").put_object(Bucket=inert.bucket, Key="files/README", Body=b"a")

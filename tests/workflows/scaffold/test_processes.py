@@ -2,6 +2,8 @@
 
 import pytest
 
+from launcher.workflows.prepare import load
+
 JOIN = "import os, torch.distributed as dist\ndist.init_process_group({})\n"
 HOSTS = "hosts = json.loads(os.environ['SM_HOSTS'])\nrank = hosts.index(os.environ['SM_CURRENT_HOST'])\n"
 LOCAL_RANK = "local = int(os.environ['LOCAL_RANK'])\n"
@@ -36,6 +38,17 @@ SCRIPTS = {
 def test_the_distribution_fits_the_way_that_the_script_gets_its_rank(init, script, distribution, copies):
     written = init({"train.py": script, "parts.py": PARTS})
     assert (written.spec.distribution, "each train a copy" in written.text) == (distribution, copies)
+
+
+def test_spot_is_offered_under_framework_and_is_on_once_the_line_is_uncommented(init, tmp_path):
+    assert not init(SCRIPTS["TRL"][0]).spec.spot
+    path = tmp_path / "job.yaml"
+    path.write_text(path.read_text().replace("# spot:", "spot:"))
+    assert load(path).spot
+
+
+def test_spot_is_not_offered_to_a_script_that_may_not_resume(init):
+    assert "spot" not in init(JOIN.format("")).text
 
 
 def test_a_script_that_is_told_its_cluster_by_options_is_told(init):
