@@ -15,15 +15,21 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.measure import REPOSITORY, row, scratch
-from benchmarks.training import in_folder, result_in, with_checkpoints
+from benchmarks.training import in_folder, result_in
+from launcher.contract.layout import Layout
 from launcher.contract.manifest import POOL
 
 _MEBIBYTES = 1024
 _HOST_BYTES_PER_SECOND = 25e6
 
 
-def saves_of(mebibytes: int, *flags: str) -> Any:
-    return with_checkpoints("-m", "benchmarks.pause_rank", mebibytes, *flags)
+def saves_of(mebibytes: int, *flags: str, in_a_job: bool = True) -> Any:
+    """A job's checkpoints are safe once they are in S3. Elsewhere the disk is all there is, and each file is synced."""
+    with scratch() as folder:
+        if in_a_job:
+            Layout(folder).config.mkdir(parents=True)
+            Layout(folder).checkpoint_config.write_text("{}")
+        return result_in(in_folder(folder, "-m", "benchmarks.pause_rank", mebibytes, *flags))
 
 
 def pause_row(mebibytes: int, result: Any) -> None:
@@ -37,10 +43,17 @@ def pause() -> None:
     seconds = result["seconds"]
     first = {"floor": seconds["pause"], "ours": result["first"], "after the very first step": at_once["first"]}
     row("The first save's pause, against the later ones", first, 2)
+    _whole_row("in a job", seconds)
+    seconds = saves_of(_MEBIBYTES, "--peers", in_a_job=False)["seconds"]
+    _whole_row("in a plain folder, with fsync", seconds)
+
+
+def _whole_row(where: str, seconds: dict[str, float]) -> None:
     whole = {"floor": max(seconds["hash"], seconds["save_file"]), "ours": seconds["whole"]}
     whole |= {"SHA-256": seconds["hash"], "`save_file`": seconds["save_file"], "with fsync": seconds["synced"]}
     whole["the copy and then that"] = seconds["copy"] + seconds["synced"]
-    row("From the save until it is whole on disk", whole, 1.25)
+    whole["all three spread over two cores"] = seconds["copy"] + (seconds["hash"] + seconds["save_file"]) / 2
+    row(f"From the save until it is whole on disk, {where}", whole, 1.25)
 
 
 def frozen() -> None:

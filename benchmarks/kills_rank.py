@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 WHO, FOLDER, STEPS, UPTIME = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])
+TRACE = Path(sys.argv[5]).open("a", buffering=1)  # noqa: SIM115 (until the kill)
 STEP_SECONDS, MEBIBYTES = 0.25, 256
 UNFINISHED = ".sagemaker-ignore"
 
@@ -26,6 +27,7 @@ def train_one_step() -> None:
     for number, tensor in enumerate(state["model"].values(), 1):
         tensor[::1024] += number
     time.sleep(STEP_SECONDS)
+    TRACE.write(f"{os.getpid()} {time.time()}\n")
 
 
 def by_launch() -> None:

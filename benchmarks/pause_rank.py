@@ -21,8 +21,7 @@ from torch.distributed import checkpoint
 from benchmarks.state import state_of, tensors_in, timed
 from launcher import runtime
 
-# The guards search Python's objects at the first few saves, so only the last five count as later ones.
-SAVES, LATER = 9, 5
+SAVES = 10
 
 
 def stored_bytes(folder: Path) -> int:
@@ -98,7 +97,7 @@ def main(options: argparse.Namespace) -> None:
 
     moments = 0 if on_gpu else size - sum(each.nbytes for each in model.parameters())
     result = {
-        "seconds": {name: statistics.median(times[-LATER:]) for name, times in seconds.items()},
+        "seconds": {name: statistics.median(times[1:]) for name, times in seconds.items()},
         "first": seconds["pause"][0],
         "copies": (peak - before - moments) / size,
         "stored": (sizes[-1] - sizes[1]) / (SAVES - 1) / size,

@@ -7,8 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 from operator import truediv
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -17,6 +19,7 @@ from launcher import runtime
 from launcher.runtime.training.seeds import reseed_cpu
 
 BATCH, ROUNDS, STEPS_IN_A_TURN = 28, 200, 3
+SEEDS = BATCH + 4  # also for the collation, the micro-batch, and the script's draws before and after it
 
 
 class Images(Dataset):
@@ -36,13 +39,13 @@ def network() -> nn.Module:
 
 
 def by_hand(dataset: Dataset, *, exact: bool = False) -> Callable[[], None]:
-    """`exact` adds the two things that no exact resume can do without: fixed buckets, and a seed for each sample."""
+    """`exact` adds the two things that no exact resume can do without: fixed buckets, and derived seeds."""
     model = nn.parallel.DistributedDataParallel(network(), find_unused_parameters=exact, gradient_as_bucket_view=exact)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     batches = iter(DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset)))
 
     def step() -> None:
-        for index in range(BATCH * exact):
+        for index in range(SEEDS * exact):
             reseed_cpu(index)
         images = next(batches)
         mse_loss(model(images), images).backward()
@@ -50,6 +53,20 @@ def by_hand(dataset: Dataset, *, exact: bool = False) -> Callable[[], None]:
         optimizer.zero_grad()
 
     return step
+
+
+def with_an_exchange(step: Callable[[], None]) -> Callable[[], None]:
+    """The least that lets ranks stop at one step: a number from each after every step, which is read a step later."""
+    group, numbers = dist.new_group(backend="gloo"), [torch.zeros(1) for _ in range(dist.get_world_size())]
+    mine, pending = torch.zeros(1), list[Any]()
+
+    def exchanging() -> None:
+        step()
+        while pending:
+            pending.pop().wait()
+        pending.append(dist.all_gather(numbers, mine, group, async_op=True))
+
+    return exchanging
 
 
 def under_the_loop(job: runtime.Job, dataset: Dataset) -> Callable[[], None]:
@@ -70,7 +87,8 @@ def under_the_loop(job: runtime.Job, dataset: Dataset) -> Callable[[], None]:
 def main() -> None:
     job, dataset = runtime.init(scaling={"device_batch": BATCH}), Images()
     steps = {"floor": by_hand(dataset), "ours": under_the_loop(job, dataset), "the floor again": by_hand(dataset)}
-    steps["with fixed buckets and seeded samples"] = by_hand(dataset, exact=True)
+    steps["with fixed buckets and seeds"] = by_hand(dataset, exact=True)
+    steps["with those and an exchange"] = with_an_exchange(by_hand(dataset, exact=True))
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(ROUNDS):
         for name, step in steps.items():

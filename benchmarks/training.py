@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import REPOSITORY, row, run, scratch
+from launcher.contract.layout import ROOT_VARIABLE
 
 
 def with_checkpoints(*command: object) -> Any:
@@ -25,6 +26,7 @@ def in_folder(folder: Path, *command: object) -> str:
     # launch need not be installed.
     paths = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     settings = {"LAUNCH_CHECKPOINT_DIR": str(folder / "checkpoints"), "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    settings[ROOT_VARIABLE] = str(folder)
     return run(sys.executable, *command, cwd=folder, env=os.environ | settings)
 
 
