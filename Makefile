@@ -42,6 +42,7 @@ docs: setup
 # The learning checks and drills. CHECK_DATA names the folder of real data: see docs/architecture.md.
 checks: compiled
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M --include '*.json' --include '*.safetensors'
+	$(BIN)/hf download --quiet timm/resnet18.a1_in1k model.safetensors
 	$(BIN)/pytest -m slow -k 'not soak' -ra -s
 
 soak: compiled
