@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 # AWS's toolkit reads the same variable, so one setting moves /opt/ml for both supervisors.
 ROOT_VARIABLE = "SAGEMAKER_BASE_DIR"
@@ -61,14 +59,6 @@ def container_entrypoint(*, baked: bool) -> list[str]:
 def results_uri(checkpoints: str) -> str:
     """Where a plain script's results are mirrored. Beside the checkpoints, as scripts take all in there for theirs."""
     return f"{checkpoints.rstrip('/')}.launch-results/"
-
-
-def decode_hyperparameter(text: str) -> Any:
-    """launch sends JSON, but a tuner, another tool or aws.request may send a value bare."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 @dataclass(frozen=True)

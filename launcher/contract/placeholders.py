@@ -53,6 +53,11 @@ def substitute(text: str, lookup: Callable[[str], Any], *, final: bool) -> Any:
     return value_of(whole) if whole else _TOKEN.sub(lambda token: str(value_of(token)), text)
 
 
+def unescaped(value: Any) -> Any:
+    """A copy in which each text has `${` for `$${`, and its placeholders as they are."""
+    return map_leaves(value, lambda _, text: substitute(text, lambda name: None, final=True))
+
+
 def map_leaves(value: Any, change: Callable[[Any, str], Any], path: tuple[str | int, ...] = ()) -> Any:
     """A copy with `change` applied to every text, which is told its key."""
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.contract import layout
 from launcher.contract.lines import metric_name, metric_regex
-from launcher.contract.placeholders import map_leaves, substitute
+from launcher.contract.placeholders import unescaped
 from launcher.contract.record import JobRecord
 from launcher.plan.choices import Choice, processes_per_host
 from launcher.plan.instances import find_instance
@@ -76,9 +76,7 @@ def _algorithm(spec: JobSpec, record: JobRecord) -> dict[str, Any]:
 
 def _for_container(spec: JobSpec, values: dict[str, Any]) -> dict[str, Any]:
     """Our supervisor turns `$${` into `${` as it substitutes. The toolkit substitutes nothing, so it is done here."""
-    if not spec.uses_toolkit:
-        return dict(values)
-    return map_leaves(values, lambda _, text: substitute(text, lambda name: None, final=True))
+    return unescaped(values) if spec.uses_toolkit else dict(values)
 
 
 def _hyperparameters(spec: JobSpec, record: JobRecord, context: Context) -> dict[str, Any]:

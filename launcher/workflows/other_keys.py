@@ -47,13 +47,7 @@ def warn_of_other_keys(backend: Backend[Any], record: JobRecord, path: Path, ove
         return sorted({problem.key for problem in error.problems})
     written, ran = spec.to_dict(), dict(flattened(respec(record.spec).to_dict()))
     meant = dict(flattened(_as_recorded(backend, record, spec)))
-    settled = [key for key, _ in flattened(merge(override_layer(text, ()) for text in overrides).values)]
-    settled += _unset_by(overrides)
-    if spec.argument_style == "hydra":
-        # There a --set may have named one key with dots in it. Each counts alone, as a merge would lose some.
-        typed = (key for text in overrides for key, _ in flattened(override_layer(text, ()).values))
-        settled += [(key[0], ".".join(map(str, key[1:]))) for key in typed if key[0] == "hyperparameters"]
-    passed_over = [*((key,) for key in CODE_KEYS), *settled, *(_OF_THE_CLOUD if local else ())]
+    passed_over = [*((key,) for key in CODE_KEYS), *_settled_by(overrides, spec), *(_OF_THE_CLOUD if local else ())]
     differing = [
         key
         for key in meant | ran
@@ -71,9 +65,15 @@ def warn_of_other_keys(backend: Backend[Any], record: JobRecord, path: Path, ove
     return list(map(dotted, differing))
 
 
-def _unset_by(overrides: Sequence[str]) -> list[KeyPath]:
-    """A merge drops the keys that are set to null."""
-    return [key for text in overrides for key, value in flattened(override_layer(text, ()).values) if value is None]
+def _settled_by(overrides: Sequence[str], spec: JobSpec) -> list[KeyPath]:
+    layers = [override_layer(text, ()) for text in overrides]
+    typed = [each for layer in layers for each in flattened(layer.values)]
+    # A merge drops the keys that are set to null.
+    keys = [key for key, value in typed if value is None]
+    if spec.argument_style == "hydra":
+        # It may be one key with dots in the job's spec and a path in the file, so both readings count.
+        keys += [(key[0], ".".join(map(str, key[1:]))) for key, _ in typed if key[0] == "hyperparameters"]
+    return [*keys, *(key for key, _ in flattened(merge(layers).values))]
 
 
 def _as_recorded(backend: Backend[Any], record: JobRecord, spec: JobSpec) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from launcher.contract.layout import decode_hyperparameter
+from launcher.contract.hyperparameters import decode_hyperparameter, is_platform_parameter
+from launcher.contract.placeholders import unescaped
 from launcher.contract.record import JobRecord
 from launcher.plan.locations import Locations
-
-_FOR_SAGEMAKER = ("sagemaker_", "_tuning_objective_metric", "mp_parameters")
 
 
 def as_sent(record: JobRecord, description: Mapping[str, Any]) -> JobRecord:
@@ -33,7 +32,7 @@ def _changed_hyperparameters(spec: Mapping[str, Any], sent: Mapping[str, str]) -
     changed = {}
     for name, text in sent.items():
         value = decode_hyperparameter(text)
-        if name.startswith(_FOR_SAGEMAKER) or name in raw:
+        if is_platform_parameter(name) or name == "mp_parameters" or name in raw:
             continue
         # For AWS's toolkit the request holds `${` where the spec has `$${`.
         if name not in planned or json.dumps(value) not in _spellings(planned[name]):
@@ -42,5 +41,5 @@ def _changed_hyperparameters(spec: Mapping[str, Any], sent: Mapping[str, str]) -
 
 
 def _spellings(value: Any) -> tuple[str, str]:
-    text = json.dumps(value)
-    return text, text.replace("$${", "${")
+    """As JSON, in which 1, 1.0 and true differ."""
+    return json.dumps(value), json.dumps(unescaped(value))

@@ -21,7 +21,8 @@ from launcher.backends.sagemaker.as_sent import as_sent
 from launcher.backends.sagemaker.logs import LogReader
 from launcher.backends.sagemaker.plain_files import under_prefix
 from launcher.backends.sagemaker.prices import hourly_prices
-from launcher.contract.layout import RECORD_CHANNEL, decode_hyperparameter
+from launcher.contract.hyperparameters import decode_hyperparameter
+from launcher.contract.layout import RECORD_CHANNEL
 from launcher.contract.record import JobRecord, RecordError
 from launcher.errors import REGEX_ERRORS, LaunchError, NoSuchJob, ServiceError
 from launcher.jobs.job import Artifact, TrainingJob

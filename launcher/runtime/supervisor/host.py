@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from launcher.contract import layout as contract
+from launcher.contract.hyperparameters import decode_hyperparameter
 from launcher.contract.layout import Layout
 from launcher.contract.record import JobRecord, RecordError
 from launcher.runtime.supervisor.failures import FailureFile, SetupError
@@ -33,7 +34,7 @@ class Host:
         self.failure_file = FailureFile(layout)
         self.settings = self.record.settings
         self.channels = {name: config for name, config in channels.items() if name not in contract.HIDDEN_CHANNELS}
-        self.hyperparameters = {name: contract.decode_hyperparameter(text) for name, text in encoded.items()}
+        self.hyperparameters = {name: decode_hyperparameter(text) for name, text in encoded.items()}
         self.distributed = self.settings.distribution != "none"
         self.instance_type: str = self.resources.get("current_instance_type", "local")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.contract import placeholders
+from launcher.contract.hyperparameters import is_platform_parameter
 from launcher.contract.layout import FRAMEWORK_VARIABLE
 from launcher.contract.scaling import ScalingError, resolve_for_framework, resolve_scaling
 from launcher.runtime.collective_timeout import TIMEOUT_VARIABLE, seconds_for
@@ -19,7 +20,7 @@ from launcher.runtime.supervisor.console import Console
 from launcher.runtime.supervisor.efa import efa_variables
 from launcher.runtime.supervisor.failures import SetupError
 from launcher.runtime.supervisor.host import Host
-from launcher.runtime.supervisor.toolkit_variables import is_platform_parameter, toolkit_variables
+from launcher.runtime.supervisor.toolkit_variables import toolkit_variables
 from launcher.runtime.supervisor.warm_pool import cache_variables
 
 _SHIM = "launcher.runtime.supervisor.shim"

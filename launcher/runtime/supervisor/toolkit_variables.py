@@ -7,32 +7,17 @@ import os
 import shutil
 from typing import Any
 
+from launcher.contract.hyperparameters import STANDARD_PARAMETERS, is_platform_parameter
 from launcher.runtime.supervisor.host import Host
 
-_STANDARD_PARAMETERS = (
-    "sagemaker_program",
-    "sagemaker_submit_directory",
-    "sagemaker_enable_cloudwatch_metrics",
-    "sagemaker_region",
-    "sagemaker_container_log_level",
-    "sagemaker_job_name",
-    "sagemaker_s3_output",
-    "default_user_module_name",
-    "_tuning_objective_metric",
-)
 _DISTRIBUTION_FLAGS = ("torch_distributed", "pytorch_ddp", "distributed_dataparallel", "mpi")
-
-
-def is_platform_parameter(name: str) -> bool:
-    """Whether a hyperparameter is addressed to SageMaker, and so hidden from the script."""
-    return name.startswith("sagemaker_") or name in _STANDARD_PARAMETERS
 
 
 def toolkit_variables(host: Host, hyperparameters: dict[str, Any], arguments: list[str]) -> dict[str, str]:
     layout, given = host.layout, host.hyperparameters
     program = host.record.code.entrypoint
     framework = {
-        name: value for name, value in given.items() if is_platform_parameter(name) and name not in _STANDARD_PARAMETERS
+        name: value for name, value in given.items() if is_platform_parameter(name) and name not in STANDARD_PARAMETERS
     }
     groups = {group["instance_group_name"]: group for group in host.resources.get("instance_groups", [])}
     own_group = host.resources.get("current_group_name", "homogeneousCluster")

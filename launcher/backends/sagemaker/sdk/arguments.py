@@ -9,7 +9,7 @@ from sagemaker.pytorch import PyTorch
 
 from launcher.aws.account import Account
 from launcher.aws.errors import translated
-from launcher.contract.layout import decode_hyperparameter
+from launcher.contract.hyperparameters import decode_hyperparameter
 from launcher.errors import SpecError
 from launcher.plan.model import Plan
 from launcher.plan.names import without_suffix
