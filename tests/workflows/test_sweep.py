@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import threading
 
@@ -107,6 +108,23 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
     assert sorted(job["name"] for job in result["jobs"]) == sorted(job.name for job in jobs())
     assert len({job.request["CheckpointConfig"]["S3Uri"] for job in jobs()}) == 3
     assert sum("/bundles/" in call.path for call in inert.made("s3:PutObject")) == 1
+
+
+def test_ctrl_c_leaves_a_sweeps_jobs_running_and_blames_no_trial(inert, tmp_path):
+    spec = write_project(tmp_path, PLAIN + "name: left\n")
+    with subprocess.Popen(
+        [*LAUNCH, "sweep", spec, "--grid", "hyperparameters.x=1,2,3,4,5,6", "--parallel", "6"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as client:
+        until(lambda: any(name.startswith("left-") for name in list(inert.training.jobs)))
+        client.send_signal(signal.SIGINT)
+        said = client.stderr.read()
+    assert client.returncode == 130 and "The same command picks the sweep up again." in said
+    assert "Traceback" not in said and "Error" not in said
+    assert {job.status for name, job in inert.training.jobs.items() if name.startswith("left-")} == {"InProgress"}
 
 
 @pytest.mark.job
