@@ -76,13 +76,14 @@ def override_layers(texts: Sequence[str], folders: tuple[Path, ...], beneath: Se
     layers = [override_layer(text, folders) for text in texts]
     if merge([*beneath, *layers]).values.get("argument_style") != "hydra":
         return layers
-    sections = [layer.values.get("hyperparameters") for layer in (merge(beneath), *layers)]
+    documents = [layer.values for layer in (merge(beneath), *layers)]
+    documents += [each["local"] for each in documents if isinstance(each.get("local"), dict)]
     hydra_keys = {
         name
-        for section in sections
+        for section in (each.get("hyperparameters") for each in documents)
         if isinstance(section, dict)
         for name, value in section.items()
-        if isinstance(value, str) or "." in name
+        if not isinstance(value, dict) or "." in name
     }
     return [override_layer(text, folders, hydra_keys) for text in texts]
 
@@ -103,9 +104,10 @@ def override_layer(text: str, folders: tuple[Path, ...], hydra_keys: Collection[
             value = parse(override[2], "--set").value
         except SpecError as error:
             return Layer({}, origins, [Problem("--set", override[1], error.problems[0].message)])
-    name = ".".join(keys[1:])
-    if keys[0] == "hyperparameters" and len(keys) > 2 and (keys[1] in hydra_keys or name in hydra_keys):
-        keys = [keys[0], name]
+    depth = 2 if keys[0] == "local" else 1
+    section, path = keys[:depth], keys[depth:]
+    if path and section[-1] == "hyperparameters" and (path[0] in hydra_keys or ".".join(path) in hydra_keys):
+        keys = [*section, ".".join(path)]
     for key in reversed(keys):
         value = {key: value}
     return Layer(value, origins)

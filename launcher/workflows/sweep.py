@@ -120,7 +120,7 @@ def _likely_slips(path: Path, space: SearchSpace, keys: Iterable[str]) -> list[s
     return [
         f"{space.flag_of(key)}: the spec has no hyperparameter {name}.{meant}"
         for key, name in names.items()
-        if name not in known and (meant := did_you_mean(name, known))
+        if name not in known and name.partition(".")[0] not in known and (meant := did_you_mean(name, known))
     ]
 
 

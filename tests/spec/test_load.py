@@ -79,6 +79,8 @@ GROUP, RATE = "hyperparameters.optimizer=adam", "hyperparameters.optimizer.lr=0.
         ("{}", [RATE, GROUP], {"optimizer": "adam", "optimizer.lr": 0.3}),
         ("{optimizer.lr: 0.1}", [RATE], {"optimizer.lr": 0.3}),
         ("{optimizer: {lr: 0.1, eps: 1}}", [RATE], {"optimizer": {"lr": 0.3, "eps": 1}}),
+        ("{optimizer: 50}", [RATE], {"optimizer": 50, "optimizer.lr": 0.3}),
+        ("{optimizer: [a, b]}", [RATE], {"optimizer": ["a", "b"], "optimizer.lr": 0.3}),
         ("{optimizer: adam}", ["hyperparameters.optimizer={lr: 0.3}"], {"optimizer": {"lr": 0.3}}),
     ],
 )
@@ -86,6 +88,12 @@ def test_set_keeps_both_a_hydra_group_and_a_key_inside_it(spec_of, written, over
     text = f"argument_style: hydra\nhyperparameters: {written}\n"
     assert spec_of(text, *overrides).hyperparameters == expected
     assert respec(spec_of(text).to_dict(), overrides).hyperparameters == expected
+
+
+@pytest.mark.parametrize("group", ["hyperparameters: {optimizer: adam}", "local: {hyperparameters: {optimizer: adam}}"])
+def test_set_keeps_a_hydra_group_under_local_too(spec_of, group):
+    spec = spec_of(f"argument_style: hydra\n{group}\n", f"local.{RATE}", local=True)
+    assert spec.hyperparameters == {"optimizer": "adam", "optimizer.lr": 0.3}
 
 
 def test_set_reads_dots_as_a_path_in_the_other_styles(spec_of):

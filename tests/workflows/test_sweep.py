@@ -134,8 +134,8 @@ def test_one_bad_point_stops_the_sweep_before_any_job(tmp_path):
 
 
 def test_a_misspelt_hyperparameter_in_the_grid_gets_a_warning(tmp_path):
-    spec = plain_project(tmp_path, "", "hyperparameters: {dropout: 0, seed: 1}")
-    grid = [f"--grid=hyperparameters.{name}=1,2" for name in ("droput", "seed", "width")]
+    spec = plain_project(tmp_path, "", "hyperparameters: {dropout: 0, seed: 1, optimizer: {lr: 1}}")
+    grid = [f"--grid=hyperparameters.{name}=1,2" for name in ("droput", "seed", "width", "optimizer.lr")]
     warnings = [
         line for line in launch("sweep", spec, "--local", "--dry-run", *grid).stderr.splitlines() if ":" in line
     ]
