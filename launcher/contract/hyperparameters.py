@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+TUNING_PARAMETER = "_tuning_objective_metric"  # a tuner gives it to each trial
 STANDARD_PARAMETERS = (
     "sagemaker_program",
     "sagemaker_submit_directory",
@@ -14,7 +15,7 @@ STANDARD_PARAMETERS = (
     "sagemaker_job_name",
     "sagemaker_s3_output",
     "default_user_module_name",
-    "_tuning_objective_metric",
+    TUNING_PARAMETER,
 )
 
 

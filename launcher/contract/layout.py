@@ -28,8 +28,8 @@ SIGNAL_VARIABLE = "LAUNCH_SIGNAL_DIR"
 FRAMEWORK_VARIABLE = "LAUNCH_FRAMEWORK"
 # The drill sets it to have a script's optimizers traced.
 UPDATES_VARIABLE = "LAUNCH_TRACE_UPDATES"
-# A pipeline sets it to the checkpoint prefix of one execution, which the record that all of them share cannot name.
-EXECUTION_PREFIX_VARIABLE = "LAUNCH_EXECUTION_PREFIX"
+# The checkpoint prefix where the record cannot name it: that of a pipeline's execution, or one set on an estimator.
+CHECKPOINT_PREFIX_VARIABLE = "LAUNCH_CHECKPOINT_PREFIX"
 
 # Exit code of a rank, and of a container, that was asked to stop and did not finish its training.
 STOPPED_EXIT_CODE = 143

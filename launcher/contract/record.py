@@ -140,10 +140,15 @@ class JobRecord:
         return bool(self.spec.get("aws", {}).get("network_isolation"))
 
     def for_job(self, name: str, checkpoints_uri: str | None = None) -> JobRecord:
-        """The jobs of a tuner or a pipeline share one record, under a name that none has. Each is a run of its own."""
-        checkpoints = replace(self.settings.checkpoints, uri=checkpoints_uri or self.settings.checkpoints.uri)
-        run = self.run if name == self.name else name
-        return replace(self, name=name, run=run, settings=replace(self.settings, checkpoints=checkpoints))
+        """The jobs of a tuner or a pipeline share one record, under a name that none has.
+
+        One with a prefix keeps the record's run, which its checkpoints name and a retried step continues. Without one,
+        only the job's name tells it from the others.
+        """
+        if not checkpoints_uri:
+            return replace(self, name=name, run=self.run if name == self.name else name)
+        checkpoints = replace(self.settings.checkpoints, uri=checkpoints_uri.rstrip("/") + "/")
+        return replace(self, name=name, settings=replace(self.settings, checkpoints=checkpoints))
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)

@@ -15,6 +15,9 @@ from launcher.spec.model import Input, JobSpec
 
 MAX_METRICS = 40
 SHORTEST_PENDING_SECONDS = 1800
+# AWS's toolkit reads these two, which a request has beside the spec's own.
+INDEX_VARIABLE = "CA_REPOSITORY_ARN"
+MODEL_PARALLEL_PARAMETER = "mp_parameters"
 
 
 def build_request(choice: Choice, record: JobRecord, context: Context, max_run: int) -> dict[str, Any]:
@@ -101,7 +104,7 @@ def estimator_flags(spec: JobSpec, record: JobRecord, region: str) -> dict[str, 
         flags["sagemaker_torch_distributed_enabled"] = True
     if spec.distribution == "smp":
         flags["sagemaker_distributed_dataparallel_enabled"] = False
-        flags |= _present(mp_parameters=spec.model_parallel)
+        flags |= {MODEL_PARALLEL_PARAMETER: spec.model_parallel} if spec.model_parallel else {}
     if spec.uses_toolkit and spec.resources.processes_per_host != "auto":
         # Despite its name, the toolkit applies this to torchrun too.
         flags["sagemaker_mpi_num_of_processes_per_host"] = processes_per_host(spec, spec.resources.instance_type)
@@ -109,7 +112,7 @@ def estimator_flags(spec: JobSpec, record: JobRecord, region: str) -> dict[str, 
 
 
 def _environment(spec: JobSpec) -> dict[str, str]:
-    index = {"CA_REPOSITORY_ARN": spec.aws.codeartifact} if spec.uses_toolkit and spec.aws.codeartifact else {}
+    index = {INDEX_VARIABLE: spec.aws.codeartifact} if spec.uses_toolkit and spec.aws.codeartifact else {}
     return index | _for_container(spec, spec.env)
 
 

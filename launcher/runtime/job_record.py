@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from launcher.contract.layout import EXECUTION_PREFIX_VARIABLE, Layout
+from launcher.contract.layout import CHECKPOINT_PREFIX_VARIABLE, Layout
 from launcher.contract.record import JobRecord
 
 
@@ -18,4 +18,6 @@ def job_record() -> JobRecord | None:
 
 def as_this_job(record: JobRecord) -> JobRecord:
     """With the name, the run and the prefix of this very job, where several share the record."""
-    return record.for_job(os.environ.get("TRAINING_JOB_NAME") or record.name, os.environ.get(EXECUTION_PREFIX_VARIABLE))
+    return record.for_job(
+        os.environ.get("TRAINING_JOB_NAME") or record.name, os.environ.get(CHECKPOINT_PREFIX_VARIABLE)
+    )

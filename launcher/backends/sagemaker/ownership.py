@@ -23,8 +23,13 @@ FORMAT = 1
 CLAIM_SECONDS = 180
 
 
+def is_whole_bucket(prefix: str) -> bool:
+    """Nothing can be kept beside such a prefix."""
+    return not split_s3(prefix)[1].strip("/")
+
+
 def owner_uri(prefix: str) -> str:
-    if not split_s3(prefix)[1].strip("/"):
+    if is_whole_bucket(prefix):
         raise UsageError(f"checkpoints.uri: {prefix} is a whole bucket. Give the run a prefix of its own in it.")
     return f"{prefix.rstrip('/')}.launch-owner.json"
 
@@ -52,9 +57,9 @@ def _parse(body: bytes, prefix: str) -> _Owner:
 
 def owning_job(job: SageMakerJob) -> SageMakerJob | None:
     """The later job of the same run that has taken over this one's prefix, if there is one."""
-    if not job.record:
+    if not job.record or is_whole_bucket(prefix := str(job.record.settings.checkpoints.uri)):
         return None
-    prefix, found = str(job.record.settings.checkpoints.uri), None
+    found = None
     with tolerating(*DENIED):
         found = Objects(job.account).read(owner_uri(prefix))
     owner = _parse(found.body, prefix) if found else _Owner()

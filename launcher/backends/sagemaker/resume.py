@@ -11,6 +11,7 @@ from launcher.backends.sagemaker.draft import Draft, announce
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.backends.sagemaker.submit import send_code
 from launcher.backends.sagemaker.uploads import is_stored_whole
+from launcher.contract.hyperparameters import TUNING_PARAMETER
 from launcher.contract.layout import HIDDEN_CHANNELS
 from launcher.contract.record import JobRecord
 from launcher.errors import LaunchError, ServiceError, SpecError
@@ -42,6 +43,8 @@ def resume(
     claim = draft.check(plan)
     announce(plan, draft.account)
     _warn_of_other_inputs(job, record, spec)
+    if TUNING_PARAMETER in job.description.get("HyperParameters", {}) and "CheckpointConfig" in job.description:
+        log.warning("a trial's model and output files are not put back, unless its checkpoints hold them.")
     with prefix.filled() if prefix else nullcontext():
         if how.bundle:
             plan = send_code(draft, plan, how.bundle, on_upload)

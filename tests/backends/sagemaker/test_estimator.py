@@ -264,15 +264,7 @@ def test_a_tuners_trial_runs_under_our_supervisor_though_it_has_no_entrypoint(st
     assert channel_names(definition) == ["train", RECORD_CHANNEL]
     assert "CheckpointConfig" not in definition
 
-    # What SageMaker makes of that definition for one trial.
-    tuned = {"lr": "0.25", "_tuning_objective_metric": "loss"}
-    standin.client("sagemaker").create_training_job(
-        TrainingJobName=f"trial-{standin.bucket}",
-        HyperParameters=definition.pop("StaticHyperParameters") | tuned,
-        ResourceConfig={"InstanceType": "ml.m5.xlarge", "InstanceCount": 1, "VolumeSizeInGB": 30},
-        **{key: value for key, value in definition.items() if "ResourceConfig" not in key},
-    )
-    trial = standin.job(f"trial-{standin.bucket}")
+    trial = standin.job(start_trial(standin, definition, "0.25"))
     assert trial.wait() == "Completed", trial.text()
     assert "[rank 0] argv ['--lr', '0.25', '" in trial.text() and "input/data/train']" in trial.text()
 
@@ -329,19 +321,24 @@ def test_a_resume_keeps_what_was_changed_on_the_estimator_or_says_so(inert, sess
     assert f"--set inputs.more=s3://{inert.bucket}/train/" in said and "inputs.train" not in said
 
 
+def start_trial(standin, definition, lr):
+    """What SageMaker makes of a tuner's definition."""
+    request = dict(definition)
+    standin.client("sagemaker").create_training_job(
+        TrainingJobName=(name := f"trial-{lr.replace('.', '')}-{standin.bucket}"),
+        HyperParameters=request.pop("StaticHyperParameters") | {"lr": lr, "_tuning_objective_metric": "loss"},
+        ResourceConfig=request.pop("HyperParameterTuningResourceConfig"),
+        **request,
+    )
+    return name
+
+
 def test_each_trial_resumes_with_its_tuned_values_and_a_prefix_of_its_own(inert, session, project):
     overrides = ["hyperparameters.lr=0.1", r"metrics.loss=loss=(\S+)"]
     definition = tuning_definition(inert, launcher.to_estimator(project, overrides, session=session))
-    static, resources = definition.pop("StaticHyperParameters"), definition.pop("HyperParameterTuningResourceConfig")
     prefixes = set()
-    for number, lr in enumerate(("0.25", "0.5")):
-        inert.client("sagemaker").create_training_job(
-            TrainingJobName=(name := f"trial-{number}-{inert.bucket}"),
-            HyperParameters=static | {"lr": lr, "_tuning_objective_metric": "loss"},
-            ResourceConfig=resources,
-            **definition,
-        )
-        request = resumed(inert, name)[0].request
+    for lr in ("0.25", "0.5"):
+        request = resumed(inert, start_trial(inert, definition, lr))[0].request
         assert request["HyperParameters"]["lr"] == lr and "_tuning_objective_metric" not in request["HyperParameters"]
         prefixes.add(request["CheckpointConfig"]["S3Uri"])
     assert len(prefixes) == 2
@@ -358,33 +355,115 @@ saved.write_text(str(starts))
 """
 
 
-@pytest.mark.job
-def test_a_pipelines_job_resumes_from_the_checkpoints_and_files_of_its_own_execution(standin, session, project):
+LOOPS = """
+import torch
+from launcher import runtime
+job = runtime.init()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in job.loop(torch.ones(8, 1), state={"model": model, "optimizer": optimizer}, epochs=1):
+    print("trains a step")
+    for batch in step:
+        step.backward(model(batch).sum())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def pipeline_of(standin, session, project, script, *overrides):
+    """Gives a function that runs the training step as a job of an execution."""
     from sagemaker.workflow.pipeline import Pipeline
     from sagemaker.workflow.pipeline_context import PipelineSession
     from sagemaker.workflow.steps import TrainingStep
 
-    (project.parent / "train.py").write_text(COUNTS_ITS_STARTS)
+    (project.parent / "train.py").write_text(script)
     session = PipelineSession(session.boto_session, default_bucket=standin.bucket)
+    estimator = launcher.to_estimator(project, ["distribution=none", *overrides], session=session)
     with pytest.warns(UserWarning, match="PipelineSession"):
-        step = TrainingStep("train", launcher.to_estimator(project, ["distribution=none"], session=session).fit())
+        step = TrainingStep("train", estimator.fit())
     definition = Pipeline("nightly", steps=[step], sagemaker_session=session).definition()
 
-    def execute(execution):
+    def execute(execution, attempt=1):
         def evaluate(node):
             if "Std:Join" in node:
                 return node["Std:Join"]["On"].join(node["Std:Join"]["Values"])
             return execution if "Get" in node else node
 
         request = json.loads(definition, object_hook=evaluate)["Steps"][0]["Arguments"]
-        standin.client("sagemaker").create_training_job(TrainingJobName=execution, **request)
-        assert standin.job(execution).wait() == "Completed"
-        return execution
+        name = f"{execution}-{attempt}-{standin.bucket}"
+        standin.client("sagemaker").create_training_job(TrainingJobName=name, **request)
+        assert standin.job(name).wait() == "Completed"
+        return standin.job(name)
 
-    first, _ = execute(f"first-{standin.bucket}"), execute(f"second-{standin.bucket}")
-    job = standin.job(launch("resume", first).stdout.strip())
-    job.wait()
-    assert f"start 2 finds ['{first}']" in job.text()
+    return execute
+
+
+def log_of_resume(standin, name):
+    job = standin.job(launch("resume", name).stdout.strip())
+    assert job.wait() == "Completed"
+    return job.text()
+
+
+@pytest.mark.job
+def test_a_pipelines_retry_and_resume_go_on_from_the_checkpoints_and_files_of_their_execution(
+    standin, session, project
+):
+    execute = pipeline_of(standin, session, project, COUNTS_ITS_STARTS)
+    first, second = execute("first"), execute("second")
+    assert "start 1 finds []" in second.text()
+    assert f"start 2 finds ['{first.name}']" in log_of_resume(standin, first.name)
+    assert f"start 2 finds ['{second.name}']" in execute("second", attempt=2).text()
+
+
+@pytest.mark.job
+def test_a_resume_takes_the_checkpoints_of_a_pipelines_loop_for_its_own(standin, session, project):
+    job = pipeline_of(standin, session, project, LOOPS, "scaling.global_batch=2")("first")
+    assert "trains a step" in job.text() and "trains a step" not in log_of_resume(standin, job.name)
+
+
+@pytest.mark.job
+def test_a_resume_puts_back_the_files_of_a_job_whose_prefix_was_set_on_the_estimator(standin, session, project):
+    (project.parent / "train.py").write_text(COUNTS_ITS_STARTS)
+    estimator = launcher.to_estimator(project, ["distribution=none"], session=session)
+    estimator.checkpoint_s3_uri = f"s3://{standin.bucket}/mine"
+    estimator.fit(wait=False)
+    standin.job(name := estimator.latest_training_job.name).wait()
+    assert f"start 2 finds ['{name}']" in log_of_resume(standin, name)
+
+
+def test_a_job_whose_checkpoints_take_a_whole_bucket_writes_to_no_other_and_can_be_stopped(inert, session, project):
+    estimator = launcher.to_estimator(project, session=session)
+    estimator.checkpoint_s3_uri = f"s3://{inert.bucket}"
+    estimator.fit(wait=False)
+    job = inert.job(estimator.latest_training_job.name)
+    assert not job.request.get("Environment")
+    launch("stop", job.name)
+    assert job.wait() == "Stopped" and "is a whole bucket" in launch("resume", job.name, expect=2).stderr
+
+
+def test_a_tuner_with_one_prefix_for_all_trials_gets_a_warning(inert, session, project, caplog):
+    estimator = launcher.to_estimator(project, [r"metrics.loss=loss=(\S+)"], session=session)
+    estimator.checkpoint_s3_uri = f"s3://{inert.bucket}/mine"
+    definition = tuning_definition(inert, estimator)
+    assert "each may resume from another's checkpoints" in caplog.text and not definition.get("Environment")
+    said = resumed(inert, start_trial(inert, definition, "0.5"))[1]
+    assert "a trial's model and output files are not put back" in said
+
+
+@pytest.mark.parametrize(
+    ("supervisor", "written"),
+    [("launcher", "$${bucket} $${who} ${model_dir}"), ("toolkit", "${bucket} ${who} ${model_dir}")],
+)
+def test_a_resume_gives_the_script_the_texts_that_were_set_on_the_estimator(
+    inert, session, project, supervisor, written
+):
+    estimator = launcher.to_estimator(project, [f"supervisor={supervisor}", "env={A: a, B: b}"], session=session)
+    estimator.set_hyperparameters(text=(text := "${bucket} ${who} ${model_dir}"))
+    estimator.environment |= {"B": text, "C": "c"}
+    estimator.fit(wait=False)
+    request = resumed(inert, estimator.latest_training_job.name)[0].request
+    assert json.loads(request["HyperParameters"]["text"]) == written
+    assert request["Environment"] == {"A": "a", "B": written, "C": "c"}
 
 
 def test_a_hyperparameter_that_is_set_later_is_sent_as_one_from_the_spec_is(inert, session, project):

@@ -14,11 +14,11 @@ from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
 
 from launcher.backends.sagemaker.draft import Draft
-from launcher.backends.sagemaker.ownership import Claim
+from launcher.backends.sagemaker.ownership import Claim, is_whole_bucket
 from launcher.backends.sagemaker.sdk.arguments import channels
 from launcher.backends.sagemaker.submission import create_job
 from launcher.backends.sagemaker.uploads import upload_bundle
-from launcher.contract.layout import EXECUTION_PREFIX_VARIABLE, HIDDEN_CHANNELS, RECORD_CHANNEL
+from launcher.contract.layout import CHECKPOINT_PREFIX_VARIABLE, HIDDEN_CHANNELS, RECORD_CHANNEL
 from launcher.errors import SpecError
 from launcher.packaging.bundle import Bundle
 from launcher.plan.model import Plan
@@ -90,13 +90,17 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             # One that the caller has set stays.
             if "CheckpointConfig" in plan.request and self.checkpoint_s3_uri is self._our_checkpoints:
                 self.checkpoint_s3_uri = self._our_checkpoints = _checkpoint_uri(plan, is_tuner=fitted is None)
-            self._tell_prefix()
+            self._tell_prefix(plan, is_tuner=fitted is None)
         super()._prepare_for_training(job_name)
 
-    def _tell_prefix(self) -> None:
-        others = {name: value for name, value in (self.environment or {}).items() if name != EXECUTION_PREFIX_VARIABLE}
-        if self.checkpoint_s3_uri is self._our_checkpoints and isinstance(self._our_checkpoints, Join):
-            others[EXECUTION_PREFIX_VARIABLE] = self._our_checkpoints
+    def _tell_prefix(self, plan: Plan, *, is_tuner: bool) -> None:
+        """A host is not told where SageMaker uploads to, and keeps a script's results beside that."""
+        others = {name: value for name, value in (self.environment or {}).items() if name != CHECKPOINT_PREFIX_VARIABLE}
+        uri = self.checkpoint_s3_uri
+        if uri is not None and is_tuner:
+            log.warning("all trials get the one checkpoint_s3_uri, where each may resume from another's checkpoints.")
+        elif uri is not None and _needs_telling(uri, plan):
+            others[CHECKPOINT_PREFIX_VARIABLE] = uri
         self.environment = others or None
 
     def _choose_start(self, plan: Plan, draft: Draft, *, can_set_entrypoint: bool) -> None:
@@ -129,6 +133,13 @@ class PyTorch(sagemaker.pytorch.PyTorch):
         if for_many_jobs:
             draft.objects.write(plan.record_uri, plan.record.to_json().encode())
         return plan, claim
+
+
+def _needs_telling(uri: Any, plan: Plan) -> bool:
+    """`uri` is a text, or a pipeline's expression."""
+    if not (planned := plan.request.get("CheckpointConfig")):
+        return False
+    return not isinstance(uri, str) or (uri != planned["S3Uri"] and not is_whole_bucket(uri))
 
 
 def _checkpoint_uri(plan: Plan, *, is_tuner: bool) -> str | Join | None:
