@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from operator import truediv
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +23,7 @@ from launcher.contract.record import CheckpointSettings, Code, JobRecord, Settin
 from launcher.runtime.frameworks import imports
 
 FRAMEWORK, WORK = sys.argv[1:]
-ROUNDS, STEPS, BATCH = (20, 30, 8) if WORK == "step" else (1, 6, 1)
+ROUNDS, STEPS, BATCH = (40, 30, 8) if WORK == "step" else (1, 6, 1)
 SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
 # For the pause, weights and Adam's moments come to 1 GiB.
 CONFIG = transformers.BertConfig(vocab_size=2000 if WORK == "step" else 695_000, **SIZES)
@@ -81,7 +82,7 @@ train = with_trainer if FRAMEWORK == "transformers" else with_lightning
 
 
 def step() -> dict[str, float]:
-    """The mean step of a round, without the first five, and then the median round."""
+    """The mean step of a round, without the first five. It is held against the floor's in the same round."""
     means: dict[str, list[float]] = {"floor": [], "ours": [], "the floor again": []}
     for number in range(ROUNDS):
         for name, found in means.items():
@@ -89,7 +90,8 @@ def step() -> dict[str, float]:
             with patch.dict(os.environ, LAUNCH_CHECKPOINT_DIR=f"checkpoints-{number}"):
                 train(name == "ours", lambda _, ends=ends: ends.append(time.perf_counter()))
             found.append(statistics.mean(later - earlier for earlier, later in pairwise(ends[5:])))
-    return {name: statistics.median(found) for name, found in means.items()}
+    floor = statistics.median(means["floor"])
+    return {name: floor * statistics.median(map(truediv, found, means["floor"])) for name, found in means.items()}
 
 
 def pause() -> dict[str, float]:
