@@ -59,6 +59,14 @@ def launch_home(tmp_path_factory, monkeypatch):
     return home
 
 
+@pytest.fixture(autouse=True)
+def signals_left_unblocked():
+    """The commands of later tests would inherit the mask, and never hear their Ctrl-C."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    yield
+    assert signal.pthread_sigmask(signal.SIG_SETMASK, before) == before
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
     return scheduling.scheduler(config, log) if config.getvalue("dist") == "loadfile" else None

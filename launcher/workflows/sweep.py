@@ -191,7 +191,9 @@ def run_trials(trials: Sequence[Trial], backend: Backend[Any], parallel: int, st
         for worker in workers:
             worker.start()
         for worker in workers:
-            worker.join()
+            # A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
+            while worker.is_alive():
+                worker.join(0.2)
     finally:
         left.set()
     return results

@@ -14,7 +14,7 @@ from launcher import find_job
 from launcher.errors import NoSuchJob, UsageError
 from launcher.packaging.bundle import pack
 from launcher.workflows.prepare import load
-from tests.support.command import LAUNCH, launch, launch_json
+from tests.support.command import LAUNCH, child_process, launch, launch_json
 from tests.support.local_runs import launching, plain_project, printed, run
 
 pytestmark = pytest.mark.job
@@ -98,7 +98,7 @@ def test_logs_are_filtered_folded_and_harmless(jobs):
 
 
 def test_logs_piped_into_head_is_quiet(jobs):
-    with subprocess.Popen([*LAUNCH, "logs", "last"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with child_process([*LAUNCH, "logs", "last"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
@@ -153,7 +153,7 @@ def test_watch_shows_progress_until_the_job_is_stopped(tmp_path):
     """
     with launching("local", plain_project(tmp_path, script), "--engine", "process") as (_, job):
         printed(job, "ready")
-        with subprocess.Popen([*LAUNCH, "status", job.name, "--watch"], stderr=subprocess.PIPE, text=True) as watch:
+        with child_process([*LAUNCH, "status", job.name, "--watch"], stderr=subprocess.PIPE, text=True) as watch:
             screen = " ".join("".join(iter(watch.stderr.readline, "\n")).split())
             launch("stop", job.name)
             watch.communicate()

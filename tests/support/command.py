@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
@@ -14,6 +15,17 @@ def launch(*arguments, expect=0, timeout=300, **options):
     done = subprocess.run([*LAUNCH, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
     assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
+
+
+@contextmanager
+def child_process(command, **options):
+    """Popen's own block waits for its process also after a failure or the test's timeout, perhaps for ever."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
 
 
 def launch_json(*arguments, **options):

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -16,7 +17,7 @@ from launcher.workflows.ranking import ranked
 from launcher.workflows.search_space import SearchSpace, parse_grid
 from launcher.workflows.sweep import Trial, other_sweeps, plan_trials, run_trials
 from tests.support.cloud import PLAIN, run_of
-from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.command import LAUNCH, child_process, launch, launch_json, write_project
 from tests.support.local_runs import here, launching, plain_project, printed, run, until
 
 SCRIPT = """
@@ -87,14 +88,14 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
     def jobs():
         return [job for name, job in list(inert.training.jobs.items()) if name.startswith("grid-")]
 
-    with subprocess.Popen([*LAUNCH, *command], stderr=subprocess.PIPE, text=True) as client:
+    with child_process([*LAUNCH, *command], stderr=subprocess.PIPE, text=True) as client:
         assert client.stderr.readline() == "3 jobs, 2 at a time, worst-case cost: $6.00.\n"
         until(lambda: len(jobs()) == 2)
         client.kill()
     assert "still run" not in launch(*command, "--dry-run").stderr
     changed = launch(*command, "--dry-run", "--set", "env.A=b").stderr
     assert all(job.name in changed.partition("still run")[2] for job in jobs())
-    with subprocess.Popen(
+    with child_process(
         [*LAUNCH, *command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as client:
         until(lambda: "nothing new was started" in client.stderr.readline())
@@ -112,12 +113,10 @@ def test_a_sweep_on_sagemaker_keeps_its_cap_and_starts_each_job_once_across_clie
 
 def test_ctrl_c_leaves_a_sweeps_jobs_running_and_blames_no_trial(inert, tmp_path):
     spec = write_project(tmp_path, PLAIN + "name: left\n")
-    with subprocess.Popen(
+    with child_process(
         [*LAUNCH, "sweep", spec, "--grid", "hyperparameters.x=1,2,3,4,5,6", "--parallel", "6"],
         stderr=subprocess.PIPE,
         text=True,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as client:
         until(lambda: any(name.startswith("left-") for name in list(inert.training.jobs)))
         client.send_signal(signal.SIGINT)
@@ -125,6 +124,25 @@ def test_ctrl_c_leaves_a_sweeps_jobs_running_and_blames_no_trial(inert, tmp_path
     assert client.returncode == 130 and "The same command picks the sweep up again." in said
     assert "Traceback" not in said and "Error" not in said
     assert {job.status for name, job in inert.training.jobs.items() if name.startswith("left-")} == {"InProgress"}
+
+
+def test_a_ctrl_c_that_wakes_no_wait_still_ends_a_sweep(tmp_path):
+    spec = write_project(tmp_path)
+    trials = plan_trials(spec, SearchSpace(["hyperparameters.x=1"], (), None, 0), (), Account(), local=True)
+    heard, gave_up = threading.Event(), threading.Event()
+
+    class Busy:
+        def pick_up(self, *_):
+            time.sleep(0.5)
+            signal.raise_signal(signal.SIGINT)  # in the trial's thread
+            if not heard.wait(30):
+                gave_up.set()
+            raise UsageError("no job is wanted")
+
+    with pytest.raises(KeyboardInterrupt):
+        run_trials(trials, Busy(), 1, threading.Event())
+    heard.set()
+    assert not gave_up.is_set()
 
 
 @pytest.mark.job

@@ -11,7 +11,7 @@ from launcher.backends.sagemaker import logs
 from launcher.backends.sagemaker.job import SageMakerJob
 from launcher.errors import NoSuchJob, ServiceError
 from tests.support.cloud import foreign_job
-from tests.support.command import LAUNCH
+from tests.support.command import LAUNCH, child_process
 
 GET = "logs:GetLogEvents"
 LONG_AGO = time.time() - 5000
@@ -158,7 +158,7 @@ def test_following_a_million_lines_holds_under_150_mb(inert, job):
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     command = [sys.executable, "-c", measure, *LAUNCH, "logs", "-f", job.name]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with child_process(command, stdout=subprocess.PIPE) as process:
         for number, line in zip(range(1_000_000), process.stdout, strict=False):
             assert b" line %d " % number in line
         kilobytes = int(process.stdout.read())

@@ -11,7 +11,7 @@ import pytest
 from launcher.backends.sagemaker.history import submitted as history
 from launcher.errors import ServiceError
 from tests.support.cloud import PLAIN, run_of, submitted
-from tests.support.command import LAUNCH, launch, write_project
+from tests.support.command import LAUNCH, child_process, launch, write_project
 from tests.support.standin.wire import Refusal
 
 pytestmark = pytest.mark.lengthy
@@ -80,7 +80,7 @@ def test_ctrl_c_while_the_request_is_on_its_way_does_not_say_that_there_is_no_jo
 
     inert.reply(CREATE, slowly)
     command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN + SHARED)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with child_process(command, stderr=subprocess.PIPE, text=True) as process:
         assert arrived.wait(240)
         process.send_signal(signal.SIGINT)
         said = process.stderr.read()

@@ -11,7 +11,7 @@ from launcher.aws.account import Account
 from launcher.errors import ServiceError, SpecError, UsageError
 from launcher.workflows.prepare import load
 from tests.support.cloud import PLAIN, submit, submitted
-from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.command import LAUNCH, child_process, launch, launch_json, write_project
 from tests.support.price_list import price_list
 
 pytestmark = pytest.mark.lengthy
@@ -180,7 +180,7 @@ def test_follow_shows_phases_and_the_log_and_exits_with_the_outcome(standin, tmp
 @pytest.mark.parametrize(("limit", "key"), [("MaxRuntimeExceeded", "max_run"), ("MaxWaitTimeExceeded", "max_wait")])
 def test_wait_names_the_limit_and_the_resume_command(inert, tmp_path, limit, key):
     command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN + "spot: true\n"), "--wait"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with child_process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         name = process.stdout.readline().strip()
         inert.job(name).time_out(limit)
         said = process.communicate()[1]
@@ -191,13 +191,11 @@ def test_wait_names_the_limit_and_the_resume_command(inert, tmp_path, limit, key
 @pytest.mark.parametrize("lines", [1, 1_000_000], ids=["a quiet log", "in mid-log"])
 def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path, lines):
     command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN), "--follow"]
-    with subprocess.Popen(
+    with child_process(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         name = process.stdout.readline().strip()
         inert.logs.generate(name, hosts=1, lines=lines)
@@ -213,7 +211,7 @@ def test_ctrl_c_detaches_and_says_how_to_stop(inert, tmp_path, lines):
 def test_follow_says_when_only_the_log_is_out_of_reach(inert, tmp_path):
     inert.expire("logs:*")
     command = [*LAUNCH, "submit", write_project(tmp_path, PLAIN), "--follow"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with child_process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         name = process.stdout.readline().strip()
         try:
             assert any("the log is not shown" in line for line in process.stderr)

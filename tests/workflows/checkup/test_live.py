@@ -14,7 +14,7 @@ from launcher.workflows.checkup import running
 from launcher.workflows.checkup.design import design
 from launcher.workflows.doctor import examine_live
 from launcher.workflows.prepare import load
-from tests.support.command import LAUNCH, launch, launch_json, write_project
+from tests.support.command import LAUNCH, child_process, launch, launch_json, write_project
 from tests.support.standin.training import wait_until
 from tests.support.wheels import wheel
 
@@ -144,7 +144,7 @@ def test_a_stop_that_is_denied_says_what_may_be_billed(inert, tmp_path, monkeypa
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_doctor_leaves_no_job_running(inert, tmp_path, number):
     command = [*LAUNCH, "doctor", write_project(tmp_path, SPEC), "--live", "--yes"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as doctor:
+    with child_process(command, stderr=subprocess.PIPE, text=True) as doctor:
         wait_until(lambda: inert.made("sagemaker:CreateTrainingJob") or doctor.poll() is not None)
         doctor.send_signal(number)
         said = doctor.communicate()[1]
