@@ -74,7 +74,7 @@ def override_layers(texts: Sequence[str], folders: tuple[Path, ...], beneath: Se
     of `optimizer`, and one of the two would be lost. So there it is one key, as it is where the spec has that very key.
     """
     layers = [override_layer(text, folders) for text in texts]
-    if merge([*beneath, *layers]).values.get("argument_style") != "hydra":
+    if not layers or merge([*beneath, *layers]).values.get("argument_style") != "hydra":
         return layers
     documents = [layer.values for layer in (merge(beneath), *layers)]
     documents += [each["local"] for each in documents if isinstance(each.get("local"), dict)]

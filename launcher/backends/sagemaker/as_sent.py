@@ -7,11 +7,12 @@ from typing import Any
 
 from launcher.contract.hyperparameters import decode_hyperparameter, is_platform_parameter
 from launcher.contract.layout import CHECKPOINT_PREFIX_VARIABLE
-from launcher.contract.placeholders import CHANNEL_PREFIX, CONTAINER_NAMES, escape, map_leaves, substitute, unescaped
+from launcher.contract.placeholders import escape, map_leaves, substitute, unescaped
 from launcher.contract.record import JobRecord
 from launcher.plan.locations import Locations
 from launcher.plan.request import INDEX_VARIABLE, MODEL_PARALLEL_PARAMETER
 from launcher.spec.load import respec
+from launcher.spec.substitute import is_for_container
 
 
 def as_sent(record: JobRecord, description: Mapping[str, Any]) -> JobRecord:
@@ -59,6 +60,6 @@ def _as_written(value: Any, was_filled: bool) -> Any:
     """What a spec must say for a script to get the same again. Nothing but the host has filled it in."""
 
     def literal(name: str) -> str | None:
-        return None if name in CONTAINER_NAMES or name.startswith(CHANNEL_PREFIX) else f"${{{name}}}"
+        return None if is_for_container(name) else f"${{{name}}}"
 
     return map_leaves(value, lambda _, text: substitute(text, literal, final=False) if was_filled else escape(text))
