@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hashlib import blake2b
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -35,6 +37,10 @@ def check_agreement(model: nn.Module, peers: Peers, step: int) -> None:
     if not (replica := replica_in(model)) or peers.size == 1:
         return
     mine = fingerprints(_trained(replica).items())
+    # One number for them all settles the usual case.
+    digest = blake2b(repr(mine).encode(), digest_size=8).digest()
+    if len(set(peers.gather_integer(int.from_bytes(digest, "little", signed=True)))) == 1:
+        return
     first = peers.from_first(mine)
     for rank, names in enumerate(peers.gather([name for name in mine if mine[name] != first.get(name)][:1])):
         if names:

@@ -220,7 +220,7 @@ class Steering:
         since, self._paced = self._paced, time.monotonic()
         if self.peers.size > 1 and "LAUNCH_DRILL" not in os.environ:
             steps = int(_VOTE_SECONDS * taken / 2 / (self._paced - since))
-            self._stride = self.peers.from_first(min(max(steps, 1), _LONGEST_STRIDE))
+            self._stride = self.peers.gather_integer(min(max(steps, 1), _LONGEST_STRIDE))[0]
 
     def _take(self) -> Taken:
         self._saver.wait()

@@ -61,6 +61,13 @@ class Peers:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_integer(self, value: int) -> list[int]:
+        """Of 64 bits. It takes one exchange, where a pickled value takes one for its size first."""
+        values = torch.full((self.size,), value, dtype=torch.int64, device="cpu")
+        if self.group:
+            dist.all_gather(list(values.split(1)), values[:1].clone(), self.group)
+        return values.tolist()
+
     def from_first(self, value: _T) -> _T:
         return self.from_rank(0, value)
 

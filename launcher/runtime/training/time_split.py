@@ -19,6 +19,7 @@ from launcher.runtime.training.vote import Vote
 
 _INTERVAL_SECONDS = 60.0
 _FIRST_SECONDS = 2.0
+_MOST_GROWTH = 64  # since a step or two may be far faster than the rest
 
 
 class RankTimes(NamedTuple):
@@ -62,7 +63,7 @@ class TimeSplit:
         use = fmean(self._gpu) if self._gpu else None
         times, uses, memories = zip(*self._peers.gather((mine, use, _gpu_memory())), strict=True)
         seconds = times[0].whole
-        self._next = self._steps + max(1, min(self._steps, int(self._steps * _INTERVAL_SECONDS / seconds)))
+        self._next = next_exchange(self._steps, seconds)
         if always or seconds >= _FIRST_SECONDS:
             known = self._waits.seconds is not None or self._peers.size == 1
             gpu = None if None in uses else round(fmean(uses), 3)
@@ -74,6 +75,13 @@ class TimeSplit:
         # While the host waits for a vote, a GPU still has work.
         voting = 0.0 if self._waits.on_gpu else self._vote.waited
         return RankTimes(time.perf_counter(), self._meter.waited, (self._waits.seconds or 0) + voting, self._saving)
+
+
+def next_exchange(steps: int, seconds: float) -> int:
+    """The span doubles until it is a minute. Until the first report, it skips the exchanges that would tell nothing."""
+    if seconds < _FIRST_SECONDS / 2:
+        return int(steps * min(_FIRST_SECONDS / seconds, _MOST_GROWTH)) + 1
+    return steps + max(1, min(steps, int(steps * _INTERVAL_SECONDS / seconds)))
 
 
 def summed_up(step: int, steps: int, ranks: Sequence[RankTimes], *, knows_peers: bool) -> TimeEvent:

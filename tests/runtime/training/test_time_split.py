@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.runtime.training.time_split import RankTimes, summed_up
+from launcher.runtime.training.time_split import RankTimes, next_exchange, summed_up
 from tests.support.ranks import run_source
 
 SCRIPT = """
@@ -32,6 +32,14 @@ def test_the_rank_that_the_others_wait_for_is_found(tmp_path, layer, slow):
     assert (event["step"], event["steps"], event["slowest_rank"]) == (6, 5, slow)
     assert event["slowest_lag"] > 0.75 and event["peers"] > 0.5 and event["data"] >= 0.1
     assert event["data"] + event["peers"] < event["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "exchanges"),
+    [(0.0001, [1, 65, 4161, 20001]), (0.03, [1, 65, 130, 260]), (0.3, [1, 7, 14, 28]), (20, [1, 2, 4, 7])],
+)
+def test_the_ranks_meet_first_for_a_report_and_then_ever_less_often(step_seconds, exchanges):
+    assert [next_exchange(steps, steps * step_seconds) for steps in exchanges[:-1]] == exchanges[1:]
 
 
 def test_waiting_for_a_rank_that_saves_counts_as_saving():

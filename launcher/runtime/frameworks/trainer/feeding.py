@@ -17,6 +17,13 @@ from launcher.runtime.training.seeds import reseed
 _IGNORED = -100
 
 
+class _Counter(DataLoader):
+    """Nobody looks at what it gives, so it skips a loader's fetching and collating."""
+
+    def __iter__(self) -> Any:
+        return iter(range(len(self)))
+
+
 class Feeding:
     """The Trainer's own loader only counts. The batches come from here, by the number of the step."""
 
@@ -30,7 +37,7 @@ class Feeding:
     def install(self, patches: ExitStack) -> None:
         trainer, batches = self._trainer, self._batches
         turns: Any = range(batches.steps_per_epoch * batches.plan.accumulation)
-        counters = [DataLoader(turns)]
+        counters = [_Counter(turns)]
         methods: dict[str, Callable[..., Any]] = {
             "get_train_dataloader": lambda own: counters.pop() if counters else own(),
             "num_examples": lambda own, loader: len(batches.source) if type(loader.dataset) is range else own(loader),
