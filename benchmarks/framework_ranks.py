@@ -8,22 +8,25 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
-from itertools import pairwise
-from operator import truediv
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import transformers
+from greenlet import greenlet
 
+from benchmarks.measure import paired
 from launcher.contract.layout import Layout
 from launcher.contract.record import CheckpointSettings, Code, JobRecord, Settings
-from launcher.runtime.frameworks import imports
+from launcher.runtime.frameworks import imports, steering
 
 FRAMEWORK, WORK = sys.argv[1:]
-ROUNDS, STEPS, BATCH = (40, 30, 8) if WORK == "step" else (1, 6, 1)
+ROUNDS, STEPS, BATCH = (30, 30, 8) if WORK == "step" else (1, 6, 1)
+WARM_UP, STEPS_IN_A_TURN = 6, 3
 SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
 # For the pause, weights and Adam's moments come to 1 GiB.
 CONFIG = transformers.BertConfig(vocab_size=2000 if WORK == "step" else 695_000, **SIZES)
@@ -82,16 +85,39 @@ train = with_trainer if FRAMEWORK == "transformers" else with_lightning
 
 
 def step() -> dict[str, float]:
-    """The mean step of a round, without the first five. It is held against the floor's in the same round."""
+    """The mean step of a round, without its first ones."""
     means: dict[str, list[float]] = {"floor": [], "ours": [], "the floor again": []}
+    names = deque(means)
+    # launch spaces its votes by the clock, which runs on through the others' turns.
+    steering._VOTE_SECONDS *= len(names)  # noqa: SLF001
     for number in range(ROUNDS):
-        for name, found in means.items():
-            ends: list[float] = []
-            with patch.dict(os.environ, LAUNCH_CHECKPOINT_DIR=f"checkpoints-{number}"):
-                train(name == "ours", lambda _, ends=ends: ends.append(time.perf_counter()))
-            found.append(statistics.mean(later - earlier for earlier, later in pairwise(ends[5:])))
-    floor = statistics.median(means["floor"])
-    return {name: floor * statistics.median(map(truediv, found, means["floor"])) for name, found in means.items()}
+        with patch.dict(os.environ, LAUNCH_CHECKPOINT_DIR=f"checkpoints-{number}"):
+            for name, seconds in in_turns(names).items():
+                means[name].append(statistics.mean(seconds[WARM_UP:]))
+        names.rotate()
+    return paired(means)
+
+
+def in_turns(names: Iterable[str]) -> dict[str, list[float]]:
+    """Each step's seconds, of whole trainings that take turns, since the machine's speed changes within a second.
+
+    A framework owns its loop, and launch's must be in the main thread. So each training is a greenlet.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    caller, start = greenlet.getcurrent(), 0.0
+
+    def after_step(name: str, _: object) -> None:
+        nonlocal start
+        seconds[name].append(time.perf_counter() - start)
+        if len(seconds[name]) % STEPS_IN_A_TURN == 0:
+            caller.switch()
+        start = time.perf_counter()
+
+    trainings = [greenlet(partial(train, name == "ours", partial(after_step, name))) for name in seconds]
+    while not all(each.dead for each in trainings):
+        for each in trainings:
+            each.switch()
+    return seconds
 
 
 def pause() -> dict[str, float]:

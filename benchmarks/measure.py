@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from operator import truediv
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -63,6 +64,13 @@ def race(commands: Mapping[str, Sequence[object] | Callable[[], object]], rounds
             command() if callable(command) else run(*command)
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def paired(seconds: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Median seconds. Each round is held against the floor's in the same round, as the machine's speed drifts."""
+    floor = seconds["floor"]
+    ratios = {name: statistics.median(map(truediv, times, floor)) for name, times in seconds.items()}
+    return {name: ratio * statistics.median(floor) for name, ratio in ratios.items()}
 
 
 def row(work: str, seconds: Mapping[str, float], target: float, note: str = "") -> None:

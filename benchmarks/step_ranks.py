@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import statistics
 import time
 from collections.abc import Callable
-from operator import truediv
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from benchmarks.measure import paired
 from launcher import runtime
 from launcher.runtime.training.seeds import reseed_cpu
 
@@ -97,10 +96,7 @@ def main() -> None:
                 step()
             seconds[name].append((time.perf_counter() - start) / STEPS_IN_A_TURN)
     if job.is_main:
-        # Each turn is held against the floor's in the same round, as the machine's speed drifts.
-        floor = seconds["floor"]
-        ratios = {name: statistics.median(map(truediv, times, floor)) for name, times in seconds.items()}
-        print("RESULT", json.dumps({name: ratio * statistics.median(floor) for name, ratio in ratios.items()}))
+        print("RESULT", json.dumps(paired(seconds)))
 
 
 if __name__ == "__main__":
