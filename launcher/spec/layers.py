@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from glob import glob
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from launcher.errors import Problem, SpecError
 from launcher.spec.document import MAX_BYTES, MAX_DEPTH, parse, scalar
 from launcher.spec.explain import closest
+from launcher.spec.hydra import as_dotted, clashing
 from launcher.spec.origins import KeyPath, Origin, Origins
 
 _KEY = r""""[^"]+"|'[^']+'|[^.="'\[\]]+"""
@@ -27,6 +28,19 @@ class Layer:
     values: dict[str, Any]
     origins: Origins
     problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        return section if isinstance(section := self.values.get("hyperparameters"), dict) else {}
+
+    def with_dotted(self, names: Collection[str]) -> Layer:
+        """With those hyperparameters' mappings written as dotted keys."""
+        if self.hyperparameters.keys().isdisjoint(names):
+            return self
+        keys = list(as_dotted(self.hyperparameters, names))
+        known = {("hyperparameters", key): self.origins.of(("hyperparameters", *path)) for key, path, _ in keys}
+        values = self.values | {"hyperparameters": {key: value for key, _, value in keys}}
+        return Layer(values, Origins(self.origins.known | known), self.problems)
 
     def take_local(self) -> Layer:
         """Removes the `local:` section, and gives it as a layer of its own."""
@@ -67,28 +81,7 @@ def spec_meant(path: Path) -> str:
     return f" Did you mean {folder / meant}?" if meant and folder / meant != path else ""
 
 
-def override_layers(texts: Sequence[str], folders: tuple[Path, ...], beneath: Sequence[Layer]) -> list[Layer]:
-    """The `--set`s that go over `beneath`.
-
-    Hydra takes `optimizer=adam` and `optimizer.lr=0.1` side by side. Read as a path, the second would make a mapping
-    of `optimizer`, and one of the two would be lost. So there it is one key, as it is where the spec has that very key.
-    """
-    layers = [override_layer(text, folders) for text in texts]
-    if not layers or merge([*beneath, *layers]).values.get("argument_style") != "hydra":
-        return layers
-    documents = [layer.values for layer in (merge(beneath), *layers)]
-    documents += [each["local"] for each in documents if isinstance(each.get("local"), dict)]
-    hydra_keys = {
-        name
-        for section in (each.get("hyperparameters") for each in documents)
-        if isinstance(section, dict)
-        for name, value in section.items()
-        if not isinstance(value, dict) or "." in name
-    }
-    return [override_layer(text, folders, hydra_keys) for text in texts]
-
-
-def override_layer(text: str, folders: tuple[Path, ...], hydra_keys: Collection[str] = ()) -> Layer:
+def override_layer(text: str, folders: tuple[Path, ...]) -> Layer:
     """One `--set key=value`. The value is one scalar, unless it opens with a bracket, a brace or a quote."""
     origins = Origins({(): Origin("--set", folders)})
     override = _OVERRIDE.fullmatch(text)
@@ -104,17 +97,16 @@ def override_layer(text: str, folders: tuple[Path, ...], hydra_keys: Collection[
             value = parse(override[2], "--set").value
         except SpecError as error:
             return Layer({}, origins, [Problem("--set", override[1], error.problems[0].message)])
-    depth = 2 if keys[0] == "local" else 1
-    section, path = keys[:depth], keys[depth:]
-    if path and section[-1] == "hyperparameters" and (path[0] in hydra_keys or ".".join(path) in hydra_keys):
-        keys = [*section, ".".join(path)]
     for key in reversed(keys):
         value = {key: value}
     return Layer(value, origins)
 
 
-def merge(layers: Iterable[Layer]) -> Layer:
+def merge(layers: Sequence[Layer]) -> Layer:
     merged = Layer({}, Origins())
+    if [each.values["argument_style"] for each in layers if "argument_style" in each.values][-1:] == ["hydra"]:
+        names = clashing(each.hyperparameters for each in layers)
+        layers = [each.with_dotted(names) for each in layers]
     for layer in layers:
         _merge(merged.values, layer.values, (), layer.origins, merged.origins)
         merged.problems += layer.problems

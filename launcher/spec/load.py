@@ -13,7 +13,7 @@ from launcher.spec.bases import default_layers, file_layers
 from launcher.spec.code import CODE_KEYS
 from launcher.spec.document import Unquoted
 from launcher.spec.explain import KEYS_OF_FILES, closest, explain, keys_beside
-from launcher.spec.layers import Layer, merge, override_layers
+from launcher.spec.layers import Layer, merge, override_layer
 from launcher.spec.model import JobSpec
 from launcher.spec.origins import KeyPath, Origin, Origins
 from launcher.spec.paths import with_absolute_paths
@@ -47,7 +47,7 @@ def load_spec(
     files = file_layers(path)
     base = [*default_layers(), *files]
     local_sections = [layer.take_local() for layer in base]
-    sets = _set_layers(overrides, [*base, *(local_sections if local else [])], path)
+    sets = _set_layers(overrides, path)
     local_sections += [layer.take_local() for layer in sets]
 
     merged = merge([*base, *(local_sections if local else []), *sets])
@@ -66,7 +66,7 @@ def respec(stored: dict[str, Any] | JobSpec, overrides: Sequence[str] = ()) -> J
         base, local = Layer(stored.to_dict(), stored.origins), stored.for_local
     else:
         base, local = Layer(deepcopy(stored), Origins({(): Origin("the job's spec")})), False
-    return _validated(merge([base, *_set_layers(overrides, [base])]), local, None)
+    return _validated(merge([base, *_set_layers(overrides)]), local, None)
 
 
 def respec_with_code(stored: dict[str, Any], path: str | Path, overrides: Sequence[str], *, local: bool) -> JobSpec:
@@ -80,17 +80,17 @@ def respec_with_code(stored: dict[str, Any], path: str | Path, overrides: Sequen
     code = Layer({key: written.values[key] for key in CODE_KEYS if key in written.values}, written.origins, problems)
     kept = {key: deepcopy(value) for key, value in stored.items() if key not in CODE_KEYS}
     base = [Layer(kept, Origins({(): Origin("the job's spec")})), code]
-    merged = merge([*base, *_set_layers(overrides, base, path)])
+    merged = merge([*base, *_set_layers(overrides, path)])
     merged.origins.known[()] = layers[-1].origins.of(())
     return _validated(merged, local, None)
 
 
-def _set_layers(overrides: Sequence[str], beneath: Sequence[Layer], spec: Path | None = None) -> list[Layer]:
+def _set_layers(overrides: Sequence[str], spec: Path | None = None) -> list[Layer]:
     if isinstance(overrides, str | Mapping):
         raise UsageError(f'overrides must be a list such as ["scaling.base_lr=0.1"], not {overrides!r}.')
     # A path on the command line is relative to where it was typed; failing that, to the spec like any other.
     beside_spec = (spec.absolute().parent,) if spec else ()
-    return override_layers(overrides, (Path.cwd(), *beside_spec), beneath)
+    return [override_layer(text, (Path.cwd(), *beside_spec)) for text in overrides]
 
 
 def _validated(merged: Layer, local: bool, check: Check | None) -> JobSpec:

@@ -81,7 +81,14 @@ GROUP, RATE = "hyperparameters.optimizer=adam", "hyperparameters.optimizer.lr=0.
         ("{optimizer: {lr: 0.1, eps: 1}}", [RATE], {"optimizer": {"lr": 0.3, "eps": 1}}),
         ("{optimizer: 50}", [RATE], {"optimizer": 50, "optimizer.lr": 0.3}),
         ("{optimizer: [a, b]}", [RATE], {"optimizer": ["a", "b"], "optimizer.lr": 0.3}),
-        ("{optimizer: adam}", ["hyperparameters.optimizer={lr: 0.3}"], {"optimizer": {"lr": 0.3}}),
+        ("{optimizer: adam}", ["hyperparameters.optimizer={lr: 0.3}"], {"optimizer": "adam", "optimizer.lr": 0.3}),
+        ("{optimizer: {lr: 0.1}}", [GROUP], {"optimizer": "adam", "optimizer.lr": 0.1}),
+        ("{optimizer: {lr: 0.1}}", [GROUP, RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
+        ("{optimizer: {lr: 0.1}}", ["hyperparameters.optimizer=null"], {"optimizer": None}),
+        ("{optimizer: null}", [RATE], {"optimizer": None, "optimizer.lr": 0.3}),
+        ("{optimizer: {lr: 0.1}}", ['hyperparameters."optimizer.lr"=0.3'], {"optimizer.lr": 0.3}),
+        ("{m: {a: 1}, m.enc: {dim: 4}}", ["hyperparameters.m.enc.dim=8"], {"m.a": 1, "m.enc.dim": 8}),
+        ("{m: {a: 1}, m.enc: {dim: 4}}", ["hyperparameters.m.a=2"], {"m": {"a": 2}, "m.enc": {"dim": 4}}),
     ],
 )
 def test_set_keeps_both_a_hydra_group_and_a_key_inside_it(spec_of, written, overrides, expected):
@@ -94,6 +101,14 @@ def test_set_keeps_both_a_hydra_group_and_a_key_inside_it(spec_of, written, over
 def test_set_keeps_a_hydra_group_under_local_too(spec_of, group):
     spec = spec_of(f"argument_style: hydra\n{group}\n", f"local.{RATE}", local=True)
     assert spec.hyperparameters == {"optimizer": "adam", "optimizer.lr": 0.3}
+
+
+def test_a_local_section_keeps_the_hydra_group_that_it_changes_a_key_of(spec_of):
+    text = "argument_style: hydra\nhyperparameters: {opt: adam}\nlocal:\n  hyperparameters:\n    opt:\n      lr: 1\n"
+    spec = spec_of(text, local=True)
+    assert spec.hyperparameters == {"opt": "adam", "opt.lr": 1}
+    lines = [int(spec.origins.of(("hyperparameters", key)).where.rpartition(":")[2]) for key in spec.hyperparameters]
+    assert lines[1] - lines[0] == 4
 
 
 def test_set_reads_dots_as_a_path_in_the_other_styles(spec_of):
