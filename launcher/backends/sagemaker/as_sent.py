@@ -1,18 +1,18 @@
 """A job's record, corrected by its request: an estimator, a tuner or a pipeline may change that after the plan."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from launcher.contract.hyperparameters import decode_hyperparameter, is_platform_parameter
 from launcher.contract.layout import CHECKPOINT_PREFIX_VARIABLE
-from launcher.contract.placeholders import escape, map_leaves, substitute, unescaped
+from launcher.contract.placeholders import CHANNEL_PREFIX, escape, map_leaves, substitute, unescaped
 from launcher.contract.record import JobRecord
 from launcher.plan.locations import Locations
 from launcher.plan.request import INDEX_VARIABLE, MODEL_PARALLEL_PARAMETER
 from launcher.spec.load import respec
-from launcher.spec.substitute import is_for_container
+from launcher.spec.substitute import is_for_container, placeholders
 
 
 def as_sent(record: JobRecord, description: Mapping[str, Any]) -> JobRecord:
@@ -39,16 +39,39 @@ def _spec_as_sent(spec: dict[str, Any], description: Mapping[str, Any]) -> dict[
         for name, text in description.get("Environment", {}).items()
         if name not in (CHECKPOINT_PREFIX_VARIABLE, INDEX_VARIABLE, *(raw.get("Environment") or ()))
     }
-    for section, sent in (("hyperparameters", hyperparameters), ("env", env)):
+    sections = {"hyperparameters": ("HyperParameters", hyperparameters), "env": ("Environment", env)}
+    original, channels = spec, _s3_inputs(description) | spec.get("inputs", {})
+    for section, (field, sent) in sections.items():
         planned = spec.get(section, {})
-        changed = [
-            name for name in sent if name not in planned or json.dumps(sent[name]) not in _spellings(planned[name])
-        ]
-        if changed:
+        # A description without the whole field is no proof that the job ran without it.
+        kept = {name: value for name, value in planned.items() if name in description.get(field, planned)}
+        changed = [name for name in sent if name not in kept or json.dumps(sent[name]) not in _spellings(kept[name])]
+        if changed or len(kept) < len(planned):
             # Our supervisor fills in the hyperparameters, and the variables that the spec names.
-            filled = () if respec(spec).uses_toolkit else planned if section == "env" else sent
-            spec = spec | {section: planned | {name: _as_written(sent[name], name in filled) for name in changed}}
-    return spec
+            filled = () if respec(original).uses_toolkit else planned if section == "env" else sent
+            written = {name: _as_written(sent[name], name in filled, channels) for name in changed}
+            spec = spec | {section: kept | written}
+    if spec is original:
+        return spec
+    # A spec must have the inputs that its texts name.
+    named = {name for _, name in placeholders([spec.get(section, {}) for section in sections])}
+    needed = {name: each for name, each in channels.items() if CHANNEL_PREFIX + name in named}
+    return spec | {"inputs": spec.get("inputs", {}) | needed}
+
+
+def _s3_inputs(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's channels from S3 that a spec can describe."""
+    usual = description.get("AlgorithmSpecification", {}).get("TrainingInputMode", "File")
+    return {
+        each["ChannelName"]: {
+            "uri": source["S3Uri"],
+            "mode": mode,
+            "sharded": source.get("S3DataDistributionType") == "ShardedByS3Key",
+            "manifest": source.get("S3DataType") == "ManifestFile",
+        }
+        for each in description.get("InputDataConfig", [])
+        if (source := each["DataSource"].get("S3DataSource")) and (mode := each.get("InputMode", usual)) != "Pipe"
+    }
 
 
 def _spellings(value: Any) -> tuple[str, str]:
@@ -56,10 +79,11 @@ def _spellings(value: Any) -> tuple[str, str]:
     return json.dumps(value), json.dumps(unescaped(value))
 
 
-def _as_written(value: Any, was_filled: bool) -> Any:
+def _as_written(value: Any, was_filled: bool, channels: Collection[str]) -> Any:
     """What a spec must say for a script to get the same again. Nothing but the host has filled it in."""
 
     def literal(name: str) -> str | None:
-        return None if is_for_container(name) else f"${{{name}}}"
+        is_unknown = name.startswith(CHANNEL_PREFIX) and name.removeprefix(CHANNEL_PREFIX) not in channels
+        return None if is_for_container(name) and not is_unknown else f"${{{name}}}"
 
     return map_leaves(value, lambda _, text: substitute(text, literal, final=False) if was_filled else escape(text))

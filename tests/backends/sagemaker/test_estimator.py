@@ -321,6 +321,19 @@ def test_a_resume_keeps_what_was_changed_on_the_estimator_or_says_so(inert, sess
     assert f"--set inputs.more=s3://{inert.bucket}/train/" in said and "inputs.train" not in said
 
 
+def test_a_resume_keeps_an_input_of_fit_that_a_text_names_and_no_variable_that_was_removed(inert, session, project):
+    estimator = launcher.to_estimator(project, ["env={A: a}"], session=session)
+    estimator.set_hyperparameters(val="${channel:more}", slip="${channel:none}")
+    estimator.environment = {"B": "b"}
+    estimator.fit({"more": (uri := f"s3://{inert.bucket}/train/")}, wait=False)
+    launch("status", estimator.latest_training_job.name)
+
+    job, said = resumed(inert, estimator.latest_training_job.name)
+    sources = {each["ChannelName"]: each["DataSource"]["S3DataSource"] for each in job.request["InputDataConfig"]}
+    assert sources["more"]["S3Uri"] == uri and "inputs.more" not in said
+    assert (job.request["HyperParameters"]["val"], job.request["Environment"]) == ('"${channel:more}"', {"B": "b"})
+
+
 def start_trial(standin, definition, lr):
     """What SageMaker makes of a tuner's definition."""
     request = dict(definition)
@@ -370,7 +383,7 @@ for step in job.loop(torch.ones(8, 1), state={"model": model, "optimizer": optim
 """
 
 
-def pipeline_of(standin, session, project, script, *overrides):
+def pipeline_of(standin, session, project, script, *overrides, prefix=None):
     """Gives a function that runs the training step as a job of an execution."""
     from sagemaker.workflow.pipeline import Pipeline
     from sagemaker.workflow.pipeline_context import PipelineSession
@@ -379,6 +392,7 @@ def pipeline_of(standin, session, project, script, *overrides):
     (project.parent / "train.py").write_text(script)
     session = PipelineSession(session.boto_session, default_bucket=standin.bucket)
     estimator = launcher.to_estimator(project, ["distribution=none", *overrides], session=session)
+    estimator.checkpoint_s3_uri = prefix or estimator.checkpoint_s3_uri
     with pytest.warns(UserWarning, match="PipelineSession"):
         step = TrainingStep("train", estimator.fit())
     definition = Pipeline("nightly", steps=[step], sagemaker_session=session).definition()
@@ -413,6 +427,18 @@ def test_a_pipelines_retry_and_resume_go_on_from_the_checkpoints_and_files_of_th
     assert "start 1 finds []" in second.text()
     assert f"start 2 finds ['{first.name}']" in log_of_resume(standin, first.name)
     assert f"start 2 finds ['{second.name}']" in execute("second", attempt=2).text()
+
+
+@pytest.mark.job
+def test_no_execution_of_a_pipeline_resumes_another_in_a_prefix_that_was_set_on_the_estimator(
+    standin, session, project, caplog
+):
+    execute = pipeline_of(standin, session, project, COUNTS_ITS_STARTS, prefix=f"s3://{standin.bucket}/mine")
+    assert "a folder of its own" in caplog.text
+    for name in ("first", "second"):
+        job = execute(name)
+        assert "start 1 finds []" in job.text()
+        assert job.request["CheckpointConfig"]["S3Uri"] == f"s3://{standin.bucket}/mine/{name}/"
 
 
 @pytest.mark.job

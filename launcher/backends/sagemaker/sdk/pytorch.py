@@ -90,6 +90,13 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             # One that the caller has set stays.
             if "CheckpointConfig" in plan.request and self.checkpoint_s3_uri is self._our_checkpoints:
                 self.checkpoint_s3_uri = self._our_checkpoints = _checkpoint_uri(plan, is_tuner=fitted is None)
+            elif fitted and isinstance(self.checkpoint_s3_uri, str) and _compiles_a_pipeline():
+                log.warning(
+                    "each execution keeps its checkpoints in a folder of its own in %s, or it would resume the last "
+                    "one. To share a prefix all the same, give it as a pipeline's parameter.",
+                    self.checkpoint_s3_uri,
+                )
+                self.checkpoint_s3_uri = _by_execution(self.checkpoint_s3_uri)
             self._tell_prefix(plan, is_tuner=fitted is None)
         super()._prepare_for_training(job_name)
 
@@ -149,6 +156,12 @@ def _checkpoint_uri(plan: Plan, *, is_tuner: bool) -> str | Join | None:
         if plan.record.settings.spot:
             log.warning("a tuner's trials store no checkpoints, so one that is interrupted starts again.")
         return None
-    if utilities._pipeline_config:  # noqa: SLF001 (the SDK's only sign that a pipeline is being compiled)
-        return Join(on="", values=[uri, ExecutionVariables.PIPELINE_EXECUTION_ID, "/"])
-    return uri
+    return _by_execution(uri) if _compiles_a_pipeline() else uri
+
+
+def _compiles_a_pipeline() -> bool:
+    return bool(utilities._pipeline_config)  # noqa: SLF001 (the SDK's only sign of it)
+
+
+def _by_execution(uri: str) -> Join:
+    return Join(on="", values=[uri.rstrip("/") + "/", ExecutionVariables.PIPELINE_EXECUTION_ID, "/"])
