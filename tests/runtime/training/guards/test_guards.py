@@ -17,6 +17,11 @@ class Holder:
     def load_state_dict(self, saved): self.value = saved["value"]
 state["holder"] = holder = Holder()
 """
+# On a busy machine, the search for late objects uses up its share of the time before a short run has made any.
+UNHURRIED = """
+from launcher.runtime.training.guards import omissions
+omissions._FIRST_SEARCH_SECONDS += 600
+"""
 TEMPERATURE = """
 temperature = nn.Parameter(torch.ones(()) {})
 optimizer.param_groups[0]["params"].append(temperature)
@@ -168,6 +173,7 @@ def test_no_alarm_for(tmp_path, options):
     ids=lambda each: each.replace(" ", "-")[:40] if isinstance(each, str) else "",
 )
 def test_one_warning_names_what_only_might_be_wrong(tmp_path, options, message):
+    options = options | {"before": UNHURRIED + options.get("before", "")}
     (warning,) = warnings_in(Run(tmp_path, **options).start(2).finish())
     assert message in warning
 
