@@ -30,9 +30,12 @@ def harmless(text: str) -> str:
 
 def readable(line: LogLine) -> LogLine | None:
     """A line as a person should see it; None for one that only the client reads."""
-    text = line.text
-    if EVENT_MARK in text:
-        return None
+    text, mark, _ = line.text.partition(EVENT_MARK)
+    if mark:
+        # An event from another thread can come before the end of a script's line. A progress bar is drawn again anyway.
+        if not split_label(text)[1].strip() or _RETURN.search(text):
+            return None
+        line = line._replace(text=text)
     if text.isprintable() and "#0" not in text:
         return line
     rank, body = split_label(text)

@@ -10,6 +10,7 @@ import pytest
 from launcher.aws.account import Account
 from launcher.cli import watch
 from launcher.contract.events import AttemptEvent, CheckpointEvent, Failure, LoopEvent, ProgressEvent, format_event
+from launcher.jobs.logs import LogLine, readable
 from launcher.workflows.find import find_run
 from tests.support.cloud import foreign_job
 from tests.support.command import launch, launch_json
@@ -81,3 +82,18 @@ def test_a_pace_too_slow_for_an_eta_is_watched_without_one(inert, capsys, monkey
     watch.watch_job(find_run(job.name, Account()).job)
     shown = capsys.readouterr().err
     assert "4 of 8" in shown and "ETA" not in shown
+
+
+@pytest.mark.parametrize(
+    ("before", "shown"),
+    [
+        ("[rank 0] took step 115.", "[rank 0] took step 115."),
+        ("\x1b[31mred", "red"),
+        ("", None),
+        ("[rank 0] ", None),
+        ("[rank 0] \r 40%|####  |", None),
+    ],
+)
+def test_an_event_hides_none_of_the_scripts_line_that_it_came_into(before, shown):
+    line = readable(LogLine(0, "algo-1", before + '@launch/1 {"event":"checkpoint"}'))
+    assert (line and line.text) == shown
