@@ -32,8 +32,9 @@ def readable(line: LogLine) -> LogLine | None:
     """A line as a person should see it; None for one that only the client reads."""
     text, mark, _ = line.text.partition(EVENT_MARK)
     if mark:
+        rank, body = split_label(text)
         # An event from another thread can come before the end of a script's line. A progress bar is drawn again anyway.
-        if not split_label(text)[1].strip() or _RETURN.search(text):
+        if rank is None or not body.strip() or _RETURN.search(body):
             return None
         line = line._replace(text=text)
     if text.isprintable() and "#0" not in text:

@@ -88,7 +88,9 @@ def test_a_pace_too_slow_for_an_eta_is_watched_without_one(inert, capsys, monkey
     ("before", "shown"),
     [
         ("[rank 0] took step 115.", "[rank 0] took step 115."),
-        ("\x1b[31mred", "red"),
+        ("[rank 0] \x1b[31mred", "[rank 0] red"),
+        ("[launch] ", None),
+        ("[1,mpirank:0,algo-1]<stdout>:", None),
         ("", None),
         ("[rank 0] ", None),
         ("[rank 0] \r 40%|####  |", None),
