@@ -104,10 +104,11 @@ def override_layer(text: str, folders: tuple[Path, ...]) -> Layer:
 
 def merge(layers: Sequence[Layer]) -> Layer:
     merged = Layer({}, Origins())
-    if [each.values["argument_style"] for each in layers if "argument_style" in each.values][-1:] == ["hydra"]:
-        names = clashing(each.hyperparameters for each in layers)
-        layers = [each.with_dotted(names) for each in layers]
+    styles = [each.values["argument_style"] for each in layers if "argument_style" in each.values]
     for layer in layers:
+        if styles[-1:] == ["hydra"]:
+            names = clashing(merged.hyperparameters, layer.hyperparameters)
+            merged, layer = merged.with_dotted(names), layer.with_dotted(names)
         _merge(merged.values, layer.values, (), layer.origins, merged.origins)
         merged.problems += layer.problems
     return merged
