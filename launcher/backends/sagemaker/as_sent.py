@@ -51,10 +51,12 @@ def _spec_as_sent(spec: dict[str, Any], description: Mapping[str, Any]) -> dict[
             filled = () if respec(original).uses_toolkit else planned if section == "env" else sent
             written = {name: _as_written(sent[name], name in filled, channels) for name in changed}
             spec = spec | {section: kept | written}
-    if spec is original:
-        return spec
-    # A spec must have the inputs that its texts name.
-    named = {name for _, name in placeholders([spec.get(section, {}) for section in sections])}
+    return spec if spec is original else _with_named_inputs(spec, channels)
+
+
+def _with_named_inputs(spec: dict[str, Any], channels: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec must have the inputs that its texts name, also those that were given to `fit()`."""
+    named = {name for _, name in placeholders([spec.get("hyperparameters", {}), spec.get("env", {})])}
     needed = {name: each for name, each in channels.items() if CHANNEL_PREFIX + name in named}
     return spec | {"inputs": spec.get("inputs", {}) | needed}
 
