@@ -15,7 +15,7 @@ from launcher.backends.local.backend import LocalBackend
 from launcher.backends.local.job import LocalJob, local_names
 from launcher.workflows import start
 from launcher.workflows.prepare import load
-from tests.support.command import LAUNCH, write_project
+from tests.support.command import LAUNCH, child_process, write_project
 from tests.support.docker import small_image
 
 ENGINES = ["process", pytest.param("docker", marks=pytest.mark.docker)]
@@ -66,13 +66,11 @@ def launching(*arguments):
     """The running `launch` command, in a process group of its own as in a terminal, and its job."""
     before = set(local_names())
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*LAUNCH, *map(str, arguments)], start_new_session=True, **pipes) as process:
-        try:
-            until(lambda: set(local_names()) - before or process.poll() is not None)
-            assert set(local_names()) - before, process.stdout.read()
-            yield process, LocalJob(min(set(local_names()) - before))
-        finally:
-            process.kill()
+    with child_process([*LAUNCH, *map(str, arguments)], start_new_session=True, **pipes) as process:
+        until(lambda: set(local_names()) - before or process.poll() is not None)
+        assert set(local_names()) - before, process.stdout.read()
+        yield process, LocalJob(min(set(local_names()) - before))
+        process.kill()
 
 
 def press_ctrl_c(process):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import LAUNCH, REPOSITORY
+from tests.support.command import LAUNCH, REPOSITORY, child_process
 
 # Each release adds its line, and every test in tests/releases/ then runs against it too.
 RELEASES = {
@@ -44,11 +44,9 @@ class Version:
     def launching(self, *arguments):
         """The running command, with stderr joined to stdout."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen([*map(str, self.command), *map(str, arguments)], **pipes) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
+        with child_process([*map(str, self.command), *map(str, arguments)], **pipes) as process:
+            yield process
+            process.kill()
 
 
 TODAY = Version(Path(sys.executable), tuple(LAUNCH), REPOSITORY)
