@@ -13,17 +13,22 @@ from launcher.spec.origins import KeyPath
 
 def clashing(base: Mapping[str, Any], over: Mapping[str, Any]) -> set[str]:
     """The hyperparameters whose mappings must be written as dotted keys before `over` is merged into `base`."""
-    return _of_two_kinds(base, over) | _overlapping(base, over)
-
-
-def _of_two_kinds(base: Mapping[str, Any], over: Mapping[str, Any]) -> set[str]:
-    """Names that are a mapping in only one of the two. A null in `over` is meant to clear what is beneath."""
     both = base.keys() & over.keys()
-    return {name for name in both if over[name] is not None and _has_keys(base[name]) != _has_keys(over[name])}
+    # A null is meant to clear what is beneath.
+    found = {name for name in both if over[name] is not None and _has_keys(base[name]) != _has_keys(over[name])}
+    for pair in _overlaps(base, over):
+        # Keys with different signs stay two keys anyway, and `+a.b=1` is stricter than `+a={b:1}`.
+        found |= set(pair) if _sign(pair[0]) == _sign(pair[1]) else both.intersection(pair)
+    return found
 
 
-def _overlapping(base: Mapping[str, Any], over: Mapping[str, Any]) -> set[str]:
-    """Different names under which the two reach one setting, or one inside the other."""
+def overtaken(base: Mapping[str, Any], over: Mapping[str, Any]) -> set[str]:
+    """Keys that `over` sets again, and that another key could undo if they kept their place: Hydra goes in order."""
+    return {name for pair in _overlaps(base, over) for name in pair} & base.keys() & over.keys()
+
+
+def _overlaps(base: Mapping[str, Any], over: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Two different names under which `base` and `over` reach one setting, or one inside the other."""
     # The names in `base` that set a path, and those that set something inside it.
     at: dict[KeyPath, set[str]] = defaultdict(set)
     inside: dict[KeyPath, set[str]] = defaultdict(set)
@@ -31,16 +36,21 @@ def _overlapping(base: Mapping[str, Any], over: Mapping[str, Any]) -> set[str]:
         at[path].add(name)
         for end in range(1, len(path)):
             inside[path[:end]].add(name)
-    found: set[str] = set()
     for name, path in _settings(over):
-        if others := inside[path].union(*(at[path[:end]] for end in range(1, len(path) + 1))) - {name}:
-            found |= others | {name}
-    return found
+        for other in inside[path].union(*(at[path[:end]] for end in range(1, len(path) + 1))) - {name}:
+            yield other, name
 
 
 def _settings(section: Mapping[str, Any]) -> Iterator[tuple[str, KeyPath]]:
     """The name that each value stands under, and its path as Hydra reads it."""
-    return ((str(path[0]), tuple(key.split("."))) for key, path, _ in as_dotted(section, section))
+    for key, (name, *_), value in as_dotted(section, section):
+        path = key.removeprefix(_sign(key)).split(".")
+        # Such a text may choose a group, which undoes none of the keys in it. So it counts as one more of them.
+        yield str(name), (*path, "") if len(path) == 1 and isinstance(value, str) else tuple(path)
+
+
+def _sign(key: str) -> str:
+    return key.removesuffix(key.lstrip("+~"))
 
 
 def as_dotted(

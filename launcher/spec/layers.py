@@ -13,7 +13,7 @@ from typing import Any
 from launcher.errors import Problem, SpecError
 from launcher.spec.document import MAX_BYTES, MAX_DEPTH, parse, scalar
 from launcher.spec.explain import closest
-from launcher.spec.hydra import as_dotted, clashing
+from launcher.spec.hydra import as_dotted, clashing, overtaken
 from launcher.spec.origins import KeyPath, Origin, Origins
 
 _KEY = r""""[^"]+"|'[^']+'|[^.="'\[\]]+"""
@@ -109,6 +109,8 @@ def merge(layers: Sequence[Layer]) -> Layer:
         if styles[-1:] == ["hydra"]:
             names = clashing(merged.hyperparameters, layer.hyperparameters)
             merged, layer = merged.with_dotted(names), layer.with_dotted(names)
+            for key in overtaken(merged.hyperparameters, layer.hyperparameters):
+                del merged.hyperparameters[key]
         _merge(merged.values, layer.values, (), layer.origins, merged.origins)
         merged.problems += layer.problems
     return merged

@@ -17,14 +17,6 @@ from tests.support.command import REPOSITORY, write_project
 
 
 @pytest.fixture
-def spec_of(tmp_path):
-    def read(text, *overrides, local=False):
-        return load(write_project(tmp_path, "entrypoint: train.py\n" + text), overrides, local=local)
-
-    return read
-
-
-@pytest.fixture
 def problems_of(spec_of, tmp_path):
     def read(*arguments, **options):
         with pytest.raises(SpecError) as raised:
@@ -66,56 +58,6 @@ def test_versions_arguments_and_variables_keep_their_text(spec_of):
 def test_set_takes_its_value_verbatim_and_a_quoted_key_whole(spec_of):
     spec = spec_of("", "hyperparameters.title=a: b # it's 50%", 'hyperparameters."model.dim"=8', "hyperparameters.e=")
     assert spec.hyperparameters == {"title": "a: b # it's 50%", "model.dim": 8, "e": ""}
-
-
-GROUP, RATE = "hyperparameters.optimizer=adam", "hyperparameters.optimizer.lr=0.3"
-
-
-@pytest.mark.parametrize(
-    ("written", "overrides", "expected"),
-    [
-        ("{optimizer: adam}", [RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
-        ("{}", [GROUP, RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
-        ("{}", [RATE, GROUP], {"optimizer": "adam", "optimizer.lr": 0.3}),
-        ("{optimizer.lr: 0.1}", [RATE], {"optimizer.lr": 0.3}),
-        ("{optimizer: {lr: 0.1, eps: 1}}", [RATE], {"optimizer": {"lr": 0.3, "eps": 1}}),
-        ("{optimizer: 50}", [RATE], {"optimizer": 50, "optimizer.lr": 0.3}),
-        ("{optimizer: [a, b]}", [RATE], {"optimizer": ["a", "b"], "optimizer.lr": 0.3}),
-        ("{optimizer: adam}", ["hyperparameters.optimizer={lr: 0.3}"], {"optimizer": "adam", "optimizer.lr": 0.3}),
-        ("{optimizer: {lr: 0.1}}", [GROUP], {"optimizer": "adam", "optimizer.lr": 0.1}),
-        ("{optimizer: {lr: 0.1}}", [GROUP, RATE], {"optimizer": "adam", "optimizer.lr": 0.3}),
-        ("{optimizer: {lr: 0.1}}", ["hyperparameters.optimizer=null"], {"optimizer": None}),
-        ("{optimizer: {eps: 1}}", ["hyperparameters.optimizer=null", RATE], {"optimizer": None, "optimizer.lr": 0.3}),
-        ("{optimizer: {eps: 1}}", ["hyperparameters.optimizer=null", GROUP], {"optimizer": "adam"}),
-        ("{optimizer: {a: {b: 1}}}", ["hyperparameters.optimizer.a=2", GROUP], {"optimizer": "adam", "optimizer.a": 2}),
-        ("{optimizer: null}", [RATE], {"optimizer": None, "optimizer.lr": 0.3}),
-        ("{optimizer: {lr: 0.1}}", ['hyperparameters."optimizer.lr"=0.3'], {"optimizer.lr": 0.3}),
-        ("{m: {a: 1}, m.enc: {dim: 4}}", ["hyperparameters.m.enc.dim=8"], {"m.a": 1, "m.enc.dim": 8}),
-        ("{m: {a: 1}, m.enc: {dim: 4}}", ["hyperparameters.m.a=2"], {"m": {"a": 2}, "m.enc": {"dim": 4}}),
-    ],
-)
-def test_set_keeps_both_a_hydra_group_and_a_key_inside_it(spec_of, written, overrides, expected):
-    text = f"argument_style: hydra\nhyperparameters: {written}\n"
-    assert spec_of(text, *overrides).hyperparameters == expected
-    assert respec(spec_of(text).to_dict(), overrides).hyperparameters == expected
-
-
-@pytest.mark.parametrize("group", ["hyperparameters: {optimizer: adam}", "local: {hyperparameters: {optimizer: adam}}"])
-def test_set_keeps_a_hydra_group_under_local_too(spec_of, group):
-    spec = spec_of(f"argument_style: hydra\n{group}\n", f"local.{RATE}", local=True)
-    assert spec.hyperparameters == {"optimizer": "adam", "optimizer.lr": 0.3}
-
-
-def test_a_local_section_keeps_the_hydra_group_that_it_changes_a_key_of(spec_of):
-    text = "argument_style: hydra\nhyperparameters: {opt: adam}\nlocal:\n  hyperparameters:\n    opt:\n      lr: 1\n"
-    spec = spec_of(text, local=True)
-    assert spec.hyperparameters == {"opt": "adam", "opt.lr": 1}
-    lines = [int(spec.origins.of(("hyperparameters", key)).where.rpartition(":")[2]) for key in spec.hyperparameters]
-    assert lines[1] - lines[0] == 4
-
-
-def test_set_reads_dots_as_a_path_in_the_other_styles(spec_of):
-    assert spec_of("hyperparameters: {optimizer: adam}\n", RATE).hyperparameters == {"optimizer": {"lr": 0.3}}
 
 
 def test_precedence_is_set_then_local_then_spec_then_variables_then_config(spec_of, launch_home, monkeypatch):
