@@ -438,7 +438,29 @@ def test_no_execution_of_a_pipeline_resumes_another_in_a_prefix_that_was_set_on_
     for name in ("first", "second"):
         job = execute(name)
         assert "start 1 finds []" in job.text()
-        assert job.request["CheckpointConfig"]["S3Uri"] == f"s3://{standin.bucket}/mine/{name}/"
+        assert job.request["CheckpointConfig"]["S3Uri"] == f"s3://{standin.bucket}/mine/{name}/train/"
+
+
+@pytest.mark.filterwarnings("ignore:.*(PipelineSession|deprecat)")
+def test_each_form_of_step_gets_a_folder_of_its_own_in_the_estimators_prefix(inert, session, project):
+    from sagemaker.workflow.condition_step import ConditionStep
+    from sagemaker.workflow.conditions import ConditionEquals
+    from sagemaker.workflow.pipeline import Pipeline
+    from sagemaker.workflow.pipeline_context import PipelineSession
+    from sagemaker.workflow.steps import TrainingStep
+
+    session = PipelineSession(session.boto_session, default_bucket=inert.bucket)
+    estimator = launcher.to_estimator(project, session=session)
+    estimator.checkpoint_s3_uri = prefix = f"s3://{inert.bucket}/mine/"
+    steps = [TrainingStep("older", estimator=estimator, inputs=estimator.inputs), TrainingStep("a", estimator.fit())]
+    branch = [TrainingStep(name, estimator.fit()) for name in "bc"]
+    steps.append(ConditionStep("if", conditions=[ConditionEquals(1, 1)], if_steps=branch))
+
+    *plain, condition = json.loads(Pipeline("nightly", steps=steps, sagemaker_session=session).definition())["Steps"]
+    assert {
+        step["Name"]: step["Arguments"]["CheckpointConfig"]["S3Uri"]["Std:Join"]["Values"]
+        for step in [*plain, *condition["Arguments"]["IfSteps"]]
+    } == {name: [prefix, {"Get": "Execution.PipelineExecutionId"}, f"/{name}/"] for name in ("older", "a", "b", "c")}
 
 
 @pytest.mark.job

@@ -27,6 +27,8 @@ from launcher.plan.names import job_name as new_name
 log = logging.getLogger(__name__)
 
 _UNDER_TOOLKIT = "launcher/runtime/under_toolkit.py"
+# None is a choice too: it turns the checkpoints off.
+_NOT_SET: Any = ...
 
 
 class PyTorch(sagemaker.pytorch.PyTorch):
@@ -47,7 +49,7 @@ class PyTorch(sagemaker.pytorch.PyTorch):
         self.inputs = {name: each for name, each in channels(plan).items() if name not in HIDDEN_CHANNELS}
         self._draft, self._bundle, self._fitted = draft, bundle, {}
         self._as_planned = (self.entry_point, self.distribution, self.container_entry_point)
-        self._our_checkpoints = self.checkpoint_s3_uri
+        self._our_checkpoints, self._their_checkpoints = self.checkpoint_s3_uri, _NOT_SET
         return self
 
     def set_hyperparameters(self, **kwargs: Any) -> None:
@@ -87,18 +89,25 @@ class PyTorch(sagemaker.pytorch.PyTorch):
             fitted = self._fitted.get(job_name)
             plan = fitted or self._stage(self._draft, None, for_many_jobs=True)[0]
             self._choose_start(plan, self._draft, can_set_entrypoint=fitted is not None)
-            # One that the caller has set stays.
-            if "CheckpointConfig" in plan.request and self.checkpoint_s3_uri is self._our_checkpoints:
-                self.checkpoint_s3_uri = self._our_checkpoints = _checkpoint_uri(plan, is_tuner=fitted is None)
-            elif fitted and isinstance(self.checkpoint_s3_uri, str) and _compiles_a_pipeline():
-                log.warning(
-                    "each execution keeps its checkpoints in a folder of its own in %s, or it would resume the last "
-                    "one. To share a prefix all the same, give it as a pipeline's parameter.",
-                    self.checkpoint_s3_uri,
-                )
-                self.checkpoint_s3_uri = _by_execution(self.checkpoint_s3_uri)
+            self._choose_prefix(plan, is_tuner=fitted is None)
             self._tell_prefix(plan, is_tuner=fitted is None)
         super()._prepare_for_training(job_name)
+
+    def _choose_prefix(self, plan: Plan, *, is_tuner: bool) -> None:
+        if self.checkpoint_s3_uri is not self._our_checkpoints:
+            self._their_checkpoints = self.checkpoint_s3_uri
+        uri = self._their_checkpoints
+        if uri is _NOT_SET:
+            uri = _checkpoint_uri(plan, is_tuner=is_tuner) if "CheckpointConfig" in plan.request else None
+        elif isinstance(uri, str) and (step := _step_being_compiled()):
+            log.warning(
+                "step %s keeps each execution's checkpoints in a folder of its own in %s, or one job would resume "
+                "another. To share a prefix all the same, give it as a pipeline's parameter.",
+                step,
+                uri,
+            )
+            uri = _by_execution(uri, f"{step}/")
+        self.checkpoint_s3_uri = self._our_checkpoints = uri
 
     def _tell_prefix(self, plan: Plan, *, is_tuner: bool) -> None:
         """A host is not told where SageMaker uploads to, and keeps a script's results beside that."""
@@ -156,12 +165,13 @@ def _checkpoint_uri(plan: Plan, *, is_tuner: bool) -> str | Join | None:
         if plan.record.settings.spot:
             log.warning("a tuner's trials store no checkpoints, so one that is interrupted starts again.")
         return None
-    return _by_execution(uri) if _compiles_a_pipeline() else uri
+    return _by_execution(uri) if _step_being_compiled() else uri
 
 
-def _compiles_a_pipeline() -> bool:
-    return bool(utilities._pipeline_config)  # noqa: SLF001 (the SDK's only sign of it)
+def _step_being_compiled() -> str | None:
+    config = utilities._pipeline_config  # noqa: SLF001 (the SDK's only sign of a pipeline)
+    return config.step_name if config else None
 
 
-def _by_execution(uri: str) -> Join:
-    return Join(on="", values=[uri.rstrip("/") + "/", ExecutionVariables.PIPELINE_EXECUTION_ID, "/"])
+def _by_execution(uri: str, below: str = "") -> Join:
+    return Join(on="", values=[uri.rstrip("/") + "/", ExecutionVariables.PIPELINE_EXECUTION_ID, f"/{below}"])
