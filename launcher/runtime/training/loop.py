@@ -207,15 +207,16 @@ class Loop:
         if Action.CHECK in decision:
             self.guards.restart()
         if saver and (decision & ~Action.CHECK or last):
+            take = partial(self._take, saver, last=last or bool(decision & (Action.STOP | Action.LEAVE)))
             with self._times.saving():
-                saver.save(self.step, partial(self._take, saver), milestone=Action.MILESTONE in decision)
+                saver.save(self.step, take, milestone=Action.MILESTONE in decision)
         elif self.guards.due or last or self._stopped:
             self._losses.check()
             self.guards.check(self.step)
         return decision
 
-    def _take(self, saver: Saver) -> Taken:
-        self.guards.before_save()
+    def _take(self, saver: Saver, *, last: bool) -> Taken:
+        self.guards.before_save(last=last)
         states, step, snapshot = self.guards.check(self.step), self.step, self._snapshot
         saver.wait()
         snapshot.take(self._facts(), states, self.guards.checksum_of)

@@ -24,11 +24,12 @@ from launcher.runtime.training.fingerprint import fingerprints, memory_of
 from launcher.runtime.training.guards.names import describe
 from launcher.runtime.training.schedule import Schedule
 from launcher.runtime.training.state.holders import TrainingState
-from launcher.runtime.training.state.inventory import class_references, outermost, stateful_objects
+from launcher.runtime.training.state.inventory import Census, outermost, stateful_objects
 
 _MOST_ITEMS = 10_000  # a longer list is a dataset
 _KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Best)  # each has a check of its own
 _FIRST_SEARCH_SECONDS, _SEARCH_SHARE = 0.5, 0.002
+_THOROUGH_AFTER_SECONDS = 60.0
 
 
 class Omissions:
@@ -39,8 +40,8 @@ class Omissions:
     ) -> None:
         """`states` is what a checkpoint would take now."""
         self._warn, self._held = warn, state.held
-        self._began, self._searched, self._looks = time.monotonic(), 0.0, 0
-        self._census: tuple[int, dict[int, int]] | None = None  # after the last search
+        self._began, self._searched, self._thorough_after = time.monotonic(), 0.0, _THOROUGH_AFTER_SECONDS
+        self._census = Census()
         self._strays = weakref.WeakValueDictionary[int, Optimizer]()
         # Weakly, or a model that the script has dropped would keep its memory.
         self._known = weakref.WeakValueDictionary({id(each): each for each in objects if hasattr(each, "__weakref__")})
@@ -61,6 +62,7 @@ class Omissions:
             if not any(map(is_sharded, model.parameters()))
             and (values := fingerprints(self._values(model, self._reached)))
         ]
+        self._counted = self._count() if state.saved else None  # after the last search
 
     @property
     def digests(self) -> list[str]:
@@ -100,24 +102,30 @@ class Omissions:
                         "an interruption would reset it. Add it."
                     )
 
-    def look_for_latecomers(self) -> None:
-        """Going through all of Python's objects is slow, so it is left out while it has had its share of the time.
+    def after_step(self, *, first: bool) -> None:
+        """The first step imports much, which would otherwise start a search in the first save's pause."""
+        if (seconds := time.monotonic() - self._began) >= self._thorough_after:
+            self._thorough_after = 2 * seconds
+            self.look_for_latecomers(thorough=True)
+        elif first:
+            self.look_for_latecomers(thorough=False)
 
-        It is also left out while none with a state seems to have come or gone, except at saves 1, 2, 4, 8 and so on.
+    def look_for_latecomers(self, *, thorough: bool) -> None:
+        """Going through all of Python's objects is slow, so it waits for the census to change and has a share of time.
+
+        A `thorough` look waits for neither. A script may drop a reference to a class as it makes an instance, which
+        leaves the census as it was.
         """
         start = time.monotonic()
-        if self._searched > _FIRST_SEARCH_SECONDS + _SEARCH_SHARE * (start - self._began):
-            return
-        self._looks += 1
-        # A script may drop a reference to a class as it makes an instance, which leaves the count as it was.
-        if self._looks.bit_count() == 1 or self._count() != self._census:
+        has_time = self._searched <= _FIRST_SEARCH_SECONDS + _SEARCH_SHARE * (start - self._began)
+        if thorough or (has_time and self._count() != self._counted):
             self._warn_of_latecomers()
-            self._census = self._count()
-        self._searched += time.monotonic() - start
+            self._counted = self._count()
+            self._searched += time.monotonic() - start
 
     def _count(self) -> tuple[int, dict[int, int]]:
         """An object that replaces another leaves the references to its class as they were, but one fewer is known."""
-        return len(self._known), class_references()
+        return len(self._known), self._census.take()
 
     def _warn_of_latecomers(self) -> None:
         if found := self._latecomers():

@@ -56,9 +56,9 @@ class Guards:
         if self._agreement and (self._steps + 1).bit_count() == 1:
             self.optimizers.note_loss(loss)
 
-    def before_save(self) -> None:
+    def before_save(self, *, last: bool) -> None:
         if self.omissions:
-            self.omissions.look_for_latecomers()
+            self.omissions.look_for_latecomers(thorough=last)
 
     def before_update(self, optimizer: Optimizer, *, early: bool) -> None:
         """`early`: the step has micro-batches left."""
@@ -80,6 +80,8 @@ class Guards:
         """Whether something has begun to train since the step before. The ranks may not all say the same."""
         stepped, self._stepped = list(self._stepped.values()), {}
         self._steps += 1
+        if self.omissions and self._state.saved:
+            self.omissions.after_step(first=self._steps == 1)
         if self._resumed and stepped:
             self._watch_rates([group.get("lr") for each in stepped for group in each.param_groups])
         filled = {

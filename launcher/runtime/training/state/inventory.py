@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from types import FunctionType
 from typing import Any
 
@@ -26,15 +28,27 @@ def stateful_objects() -> list[Any]:
     return [each for each in objects if type(each) in kinds]
 
 
-def class_references() -> dict[int, int]:
-    """For each class with a `state_dict`, a count that rises with each instance, since that refers to its class.
+class Census:
+    """Shows cheaply that an object with a `state_dict` has come or gone: there are far fewer classes than objects."""
 
-    There are far fewer classes than objects, so this takes an eighth of the time of `stateful_objects`.
-    """
-    kinds = with_subclasses([object])
-    # Not by `vars`, which would run a metaclass's own code.
-    stateful = with_subclasses([kind for kind in kinds if "state_dict" in type.__getattribute__(kind, "__dict__")])
-    return {id(kind): sys.getrefcount(kind) for kind in stateful}
+    def __init__(self) -> None:
+        # Weakly, as a class that a function has made may hold that function's model.
+        self._kinds: list[weakref.ref[type]] = []
+        self._stateful: list[weakref.ref[type]] = []
+
+    def take(self) -> dict[int, int]:
+        """For each class with a `state_dict`, a count that rises with each instance, since that refers to its class."""
+        self._add_new_classes()
+        return {id(kind): sys.getrefcount(kind) for kind in _alive(self._stateful)}
+
+    def _add_new_classes(self) -> None:
+        old = _alive(self._kinds)
+        known = set(map(id, old))
+        children = chain.from_iterable(map(type.__subclasses__, old)) if old else [object]
+        new = with_subclasses([kind for kind in children if id(kind) not in known])
+        if new:
+            self._kinds = list(map(weakref.ref, old + new))
+            self._stateful += (weakref.ref(kind) for kind in new if _has_state_dict(kind))
 
 
 def reached_by(calls: Mapping[str, Callable[[], Any]], candidates: Iterable[Any]) -> dict[str, list[Any]]:
@@ -58,6 +72,16 @@ def outermost(objects: Iterable[Any]) -> list[nn.Module]:
     # A module whose constructor failed has no children.
     inner = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
     return [module for module in modules if id(module) not in inner and "_modules" in vars(module)]
+
+
+def _alive(references: list[weakref.ref[type]]) -> list[type]:
+    return [kind for each in references if (kind := each()) is not None]
+
+
+def _has_state_dict(kind: type) -> bool:
+    # Not by `vars`, which would run a metaclass's own code.
+    read = type.__getattribute__
+    return any("state_dict" in read(base, "__dict__") for base in read(kind, "__mro__"))
 
 
 def _definers(kind: type) -> list[type]:

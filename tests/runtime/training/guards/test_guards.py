@@ -1,5 +1,8 @@
 """Each guard names what is wrong, and leaves alone what is meant."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 from launcher.contract.catalog import stored_checkpoints
 from launcher.contract.storage import FolderStore
 from launcher.runtime.training.fingerprint import fingerprints
+from launcher.runtime.training.state.inventory import Census
 from tests.support.ranks import Run, run_source
 
 HOLDER = """
@@ -176,6 +180,55 @@ def test_one_warning_names_what_only_might_be_wrong(tmp_path, options, message):
     options = options | {"before": UNHURRIED + options.get("before", "")}
     (warning,) = warnings_in(Run(tmp_path, **options).start(2).finish())
     assert message in warning
+
+
+@pytest.mark.job
+@pytest.mark.parametrize(
+    ("before", "making"),
+    [
+        ("", "late = nn.Linear(1, 1)"),
+        ("import abc", "late = type('Fresh', (abc.ABC,), {'state_dict': lambda _: {}})(); late.a = 1"),
+        (
+            HOLDER + "stages, began = [Holder], time.monotonic(); omissions._THOROUGH_AFTER_SECONDS = 0",
+            "late = stages.pop()(); late.a = 1; time.sleep(time.monotonic() - began)",
+        ),
+    ],
+    ids=["a-known-class", "a-new-class", "hidden-from-the-census"],
+)
+def test_a_late_object_is_named_in_an_attempt_that_never_gets_to_its_last_save(tmp_path, before, making):
+    during = f"if step.index == 6: {making}\nif step.index == 9: raise SystemExit(1)"
+    failed = Run(tmp_path, every=3, before=UNHURRIED + "import time\n" + before, during=during).start(1).finish(1)
+    (warning,) = warnings_in(failed)
+    assert "`late`" in warning
+
+
+@pytest.mark.job
+def test_the_last_save_names_a_late_object_though_the_search_has_had_its_share_of_the_time(tmp_path):
+    before = UNHURRIED + "omissions._FIRST_SEARCH_SECONDS = -600"
+    (warning,) = warnings_in(Run(tmp_path, before=before, during="if step.index == 6: " + EMA).start(1).finish())
+    assert "`ema` (AveragedModel) was made after the loop began" in warning
+
+
+@pytest.mark.job
+def test_only_the_last_save_searches_all_objects_if_none_has_come(tmp_path):
+    before = """
+search = omissions.stateful_objects
+omissions.stateful_objects = lambda: print("searching after", step.index + 1, flush=True) or search()
+"""
+    attempt = Run(tmp_path, every=2, before=UNHURRIED + before).start(1).finish()
+    searches = {int(line.split()[-1]) for line in attempt.log.splitlines() if line.startswith("searching")}
+    assert searches - {1} == {max(attempt.metric("loss"))}
+
+
+def test_the_census_keeps_no_class_alive():
+    class Passing:
+        def state_dict(self): ...
+
+    census, reference = Census(), weakref.ref(Passing)
+    assert id(Passing) in census.take()
+    del Passing
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.job
