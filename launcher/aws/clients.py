@@ -10,6 +10,7 @@ import botocore.session
 from botocore.config import Config
 
 from launcher.aws.errors import EXPIRED, NoAccess, translated
+from launcher.plan.service_model import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,10 @@ class Clients:
 
     def create(self, service: str, region: str) -> Any:
         with translated(service, region):
-            if _MODELS not in (paths := self._session.get_component("data_loader").search_paths):
-                paths.append(_MODELS)
+            loader = self._session.get_component("data_loader")
+            if _MODELS not in loader.search_paths:
+                loader.search_paths.append(_MODELS)
+                loader.file_loader = ModelFiles()
             attempts = self._session.get_config_variable("max_attempts") or _ATTEMPTS
             config = Config(
                 retries={"mode": "standard", "total_max_attempts": attempts},

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-from botocore.loaders import Loader
-
 from launcher.plan.findings import Findings
+from launcher.plan.service_model import shapes
 from launcher.spec.explain import did_you_mean
 from launcher.spec.origins import KeyPath
 
@@ -58,12 +56,6 @@ _ADVICE = {
 }
 
 
-@cache
-def _shapes() -> dict[str, Any]:
-    # Not through a session, whose further imports and search would slow every offline command.
-    return Loader().load_data("sagemaker/2017-07-24/service-2")["shapes"]
-
-
 def check_limits(request: dict[str, Any], findings: Findings) -> None:
     refused = {problem.key for problem in findings.problems}
     for path, message in _faults(request, "CreateTrainingJobRequest", ()):
@@ -73,7 +65,7 @@ def check_limits(request: dict[str, Any], findings: Findings) -> None:
 
 
 def _faults(value: Any, shape_name: str, path: KeyPath) -> Iterator[Fault]:
-    shape = _shapes()[shape_name]
+    shape = shapes()[shape_name]
     python_type, wording = _TYPES.get(shape["type"], (object, ""))
     if not isinstance(value, python_type):
         yield path, f"must be {wording}."
