@@ -29,7 +29,7 @@ from launcher.runtime.training.state.inventory import Census, outermost, statefu
 _MOST_ITEMS = 10_000  # a longer list is a dataset
 _KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Best)  # each has a check of its own
 _FIRST_SEARCH_SECONDS, _SEARCH_SHARE = 0.5, 0.002
-_THOROUGH_AFTER_SECONDS = 60.0
+_SEARCH_AFTER_SECONDS = 60.0
 
 
 class Omissions:
@@ -40,8 +40,9 @@ class Omissions:
     ) -> None:
         """`states` is what a checkpoint would take now."""
         self._warn, self._held = warn, state.held
-        self._began, self._searched, self._thorough_after = time.monotonic(), 0.0, _THOROUGH_AFTER_SECONDS
+        self._began, self._searched, self._search_after = time.monotonic(), 0.0, _SEARCH_AFTER_SECONDS
         self._census = Census()
+        self._new = weakref.WeakValueDictionary[int, Any]()  # found since the last save
         self._strays = weakref.WeakValueDictionary[int, Optimizer]()
         # Weakly, or a model that the script has dropped would keep its memory.
         self._known = weakref.WeakValueDictionary({id(each): each for each in objects if hasattr(each, "__weakref__")})
@@ -103,31 +104,24 @@ class Omissions:
                     )
 
     def after_step(self, *, first: bool) -> None:
-        """The first step imports much, which would otherwise start a search in the first save's pause."""
-        if (seconds := time.monotonic() - self._began) >= self._thorough_after:
-            self._thorough_after = 2 * seconds
-            self.look_for_latecomers(thorough=True)
-        elif first:
-            self.look_for_latecomers(thorough=False)
+        """Searches outside a save's pause. What it finds may be gone by the next save, so it warns of nothing.
 
-    def look_for_latecomers(self, *, thorough: bool) -> None:
-        """Going through all of Python's objects is slow, so it waits for the census to change and has a share of time.
-
-        A `thorough` look waits for neither. A script may drop a reference to a class as it makes an instance, which
-        leaves the census as it was.
+        The first step imports much, which changes the census. And a script may drop a reference to a class as it makes
+        an instance, which does not, so some searches go by the clock.
         """
+        if (seconds := time.monotonic() - self._began) >= self._search_after:
+            self._search_after = 2 * seconds
+            self._search()
+        elif first and self._count() != self._counted:
+            self._search()
+
+    def look_for_latecomers(self, *, last: bool) -> None:
+        """At a save. A search is slow, so all but the last wait for the census to change, and have a share of time."""
         start = time.monotonic()
         has_time = self._searched <= _FIRST_SEARCH_SECONDS + _SEARCH_SHARE * (start - self._began)
-        if thorough or (has_time and self._count() != self._counted):
-            self._warn_of_latecomers()
-            self._counted = self._count()
+        if last or (has_time and self._count() != self._counted):
+            self._search()
             self._searched += time.monotonic() - start
-
-    def _count(self) -> tuple[int, dict[int, int]]:
-        """An object that replaces another leaves the references to its class as they were, but one fewer is known."""
-        return len(self._known), self._census.take()
-
-    def _warn_of_latecomers(self) -> None:
         if found := self._latecomers():
             gc.collect()
         for each in (each for reference in found if (each := reference()) is not None):
@@ -136,9 +130,23 @@ class Omissions:
                 "would make the very same, make it before the loop and put it in `state`."
             )
 
+    def _count(self) -> tuple[int, dict[int, int]]:
+        """An object that replaces another leaves the references to its class as they were, but one fewer is known."""
+        return len(self._known), self._census.take()
+
+    def _search(self) -> None:
+        new = {
+            id(each): each
+            for each in stateful_objects()
+            if hasattr(each, "__weakref__") and id(each) not in self._known
+        }
+        self._known.update(new)
+        self._new.update(new)
+        self._counted = self._count()
+
     def _latecomers(self) -> list[weakref.ref[Any]]:
-        new = [each for each in stateful_objects() if hasattr(each, "__weakref__") and id(each) not in self._known]
-        self._known.update({id(each): each for each in new})
+        new = list(self._new.values())
+        self._new.clear()
         whole = [*outermost(new), *(each for each in new if not isinstance(each, nn.Module | Optimizer))]
         return [
             weakref.ref(each) for each in whole if isinstance(each, Schedule) or any(self._values(each, self._reached))

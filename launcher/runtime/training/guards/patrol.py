@@ -58,7 +58,7 @@ class Guards:
 
     def before_save(self, *, last: bool) -> None:
         if self.omissions:
-            self.omissions.look_for_latecomers(thorough=last)
+            self.omissions.look_for_latecomers(last=last)
 
     def before_update(self, optimizer: Optimizer, *, early: bool) -> None:
         """`early`: the step has micro-batches left."""

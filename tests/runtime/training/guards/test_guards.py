@@ -189,7 +189,7 @@ def test_one_warning_names_what_only_might_be_wrong(tmp_path, options, message):
         ("", "late = nn.Linear(1, 1)"),
         ("import abc", "late = type('Fresh', (abc.ABC,), {'state_dict': lambda _: {}})(); late.a = 1"),
         (
-            HOLDER + "stages, began = [Holder], time.monotonic(); omissions._THOROUGH_AFTER_SECONDS = 0",
+            HOLDER + "stages, began = [Holder], time.monotonic(); omissions._SEARCH_AFTER_SECONDS = 0",
             "late = stages.pop()(); late.a = 1; time.sleep(time.monotonic() - began)",
         ),
     ],
@@ -207,6 +207,27 @@ def test_the_last_save_names_a_late_object_though_the_search_has_had_its_share_o
     before = UNHURRIED + "omissions._FIRST_SEARCH_SECONDS = -600"
     (warning,) = warnings_in(Run(tmp_path, before=before, during="if step.index == 6: " + EMA).start(1).finish())
     assert "`ema` (AveragedModel) was made after the loop began" in warning
+
+
+@pytest.mark.job
+def test_slow_searches_between_the_saves_leave_the_saves_their_share_of_the_time(tmp_path):
+    before = """
+import time
+from launcher.runtime.training.guards import omissions
+search = omissions.stateful_objects
+omissions.stateful_objects = lambda: time.sleep(0.6) or search()
+"""
+    during = (
+        f"if step.index == 0: passing = nn.ReLU()\nif step.index == 1: {EMA}if step.index == 3: raise SystemExit(1)"
+    )
+    (warning,) = warnings_in(Run(tmp_path, every=3, before=before, during=during).start(1).finish(1))
+    assert "`ema` (AveragedModel) was made after the loop began" in warning
+
+
+@pytest.mark.job
+def test_no_alarm_for_a_model_that_is_gone_by_the_next_save(tmp_path):
+    during = f"if step.index == 0: {EMA}if step.index == 1: del ema"
+    assert warnings_in(Run(tmp_path, every=3, during=during).start(1).finish()) == []
 
 
 @pytest.mark.job
