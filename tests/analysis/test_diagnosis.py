@@ -1,7 +1,6 @@
 """A table of injected faults, each with the kind that `launch why` must give."""
 
 import re
-import time
 
 import pytest
 
@@ -235,7 +234,7 @@ def test_what_sagemaker_itself_reports(inert, tmp_path, kind, status, reason):
 def outstay(standin, job, *events):
     standin.job(job.name).wait_for_phase("Training")
     for event in events:
-        standin.logs.write(f"{job.name}/algo-1-1700000000", format_event(event), at=time.time() + 0.001)
+        standin.logs.write(f"{job.name}/algo-1-1700000000", format_event(event))
 
 
 def test_a_rank_that_outstayed_a_stop_is_named_with_what_would_help(inert, tmp_path):

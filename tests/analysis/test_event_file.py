@@ -1,7 +1,6 @@
 import signal
 import struct
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -80,7 +79,7 @@ def test_it_follows_an_interruption_that_only_the_platform_tells_of_and_a_fallba
     def logged(job, value, steps, expected):
         inert.job(job).wait_for_phase("Training")
         for step in steps:
-            inert.logs.write(f"{job}/algo-1-{value}", f"metrics: step={step} loss={value}", at=time.time() + 0.01)
+            inert.logs.write(f"{job}/algo-1-{value}", f"metrics: step={step} loss={value}")
         until(lambda: following.done() or points_in(file.folder) == {"loss": list(enumerate(expected, 1))})
         assert not following.done()
 

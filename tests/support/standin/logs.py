@@ -1,6 +1,7 @@
 """CloudWatch Logs as its documentation describes it, with the awkward parts that moto leaves out."""
 
 import json
+import math
 import threading
 import time
 from bisect import bisect_left
@@ -52,7 +53,9 @@ class Logs:
     def write(self, stream, message, at=None):
         """An `at` in the past, in seconds since the epoch, makes an event that arrived late."""
         with self._lock:
-            self.streams.setdefault(stream, []).append((round(1000 * (time.time() if at is None else at)), message))
+            # Rounded up, or the first line of a phase could seem older than the phase.
+            stamp = math.ceil(1000 * time.time()) if at is None else round(1000 * at)
+            self.streams.setdefault(stream, []).append((stamp, message))
 
     def generate(self, job, hosts, lines):
         """`lines` in all, a millisecond apart and dealt among the hosts. Each holds `line N`, with N in time order."""

@@ -296,6 +296,8 @@ class TrainingJob:
                     cluster.terminate(lambda: self._verdict)
                     cluster.flush_checkpoints()
                 cluster.kill()
+                # The log's clock counts whole milliseconds, and this attempt's last line must not seem the next one's.
+                time.sleep(0.002)
                 self._enter("Interrupted", "Training job interrupted")
                 self._enter("Starting", "Starting the training job")
                 self._reclaim = None
