@@ -1,6 +1,8 @@
 """The stand-in must refuse what AWS refuses and keep its order of events, or its tests would prove little."""
 
+import socket
 from bisect import bisect_right
+from urllib.parse import urlsplit
 
 import pytest
 from botocore.exceptions import ClientError
@@ -36,3 +38,13 @@ def test_a_line_is_stamped_within_the_attempt_that_wrote_it_however_short(standi
     phases = job.describe()["SecondaryStatusTransitions"]
     starts = [phase["StartTime"] for phase in phases if phase["Status"] == "Training"]
     assert [bisect_right(starts, stamp / 1000) for stamp, _ in standin.logs.streams[stream]] == list(range(1, 51))
+
+
+def test_an_upload_that_is_cut_off_stores_nothing_and_is_no_error_of_the_server(standin, caplog):
+    address = urlsplit(standin.url)
+    with socket.create_connection((address.hostname, address.port)) as host:
+        host.sendall(f"PUT /{standin.bucket}/piece HTTP/1.1\r\nContent-Length: 100\r\n\r\nhalf".encode())
+        host.shutdown(socket.SHUT_WR)
+        assert host.makefile().readline().split()[1] == "400"
+    assert standin.client("s3").list_objects_v2(Bucket=standin.bucket)["KeyCount"] == 0
+    assert "Traceback" not in caplog.text

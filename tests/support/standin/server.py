@@ -51,6 +51,7 @@ from unittest.mock import patch
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
+from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 
 from tests.support.standin.logs import Logs
@@ -199,7 +200,10 @@ class StandIn:
         return boto3.Session(PLATFORM_KEY, JOB_KEY, region_name=REGION).client(service, endpoint_url=self.url)
 
     def _serve(self, environ, start_response):
-        body = Request(environ).get_data()
+        try:
+            body = Request(environ).get_data()
+        except ClientDisconnected as cut_off:  # a host was killed during an upload
+            return cut_off(environ, start_response)
         environ.update({"wsgi.input": BytesIO(body), "CONTENT_LENGTH": str(len(body))})
         call = read_call(Request(environ), body)
         with self._lock:
