@@ -21,6 +21,8 @@ PEERS = REPOSITORY / ".venv/peers"  # `make bench` installs constraints-bench.tx
 HEADER = "| Work | Floor | launch | Ratio | Target | Peers and notes |\n|---|---|---|---|---|---|"
 LAUNCH = [sys.executable, "-m", "launcher"]
 # A child's peak memory starts at its parent's, so a small parent stands between.
+# The first is for a child that reads its own peak, and the second reads it from outside.
+SMALL_PARENT = ["sh", "-c", '"$@"; exit $?', "sh"]
 _MEASURING = """
 import os, subprocess, sys
 _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)

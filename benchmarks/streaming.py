@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import LAUNCH, PEERS, REPOSITORY, run, scratch
+from benchmarks.measure import LAUNCH, PEERS, REPOSITORY, SMALL_PARENT, run, scratch
 from benchmarks.slow_mount import NoMount, counts_of, mounted
 from benchmarks.training import result_in
 
@@ -72,7 +72,7 @@ def _read(folder: Path, data: Path, *arguments: object, ranks: int = 1) -> tuple
     several = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
     settings = {"LAUNCH_CHECKPOINT_DIR": str(folder / "checkpoints"), "OMP_NUM_THREADS": "1"}
     script = REPOSITORY / "benchmarks/reading_ranks.py"
-    log = run(sys.executable, *several, script, data, *arguments, cwd=folder, env=os.environ | settings)
+    log = run(*SMALL_PARENT, sys.executable, *several, script, data, *arguments, cwd=folder, env=os.environ | settings)
     return result_in(log), log
 
 

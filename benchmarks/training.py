@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import REPOSITORY, row, run, scratch
+from benchmarks.measure import REPOSITORY, SMALL_PARENT, row, run, scratch
 from launcher.contract.layout import ROOT_VARIABLE
 
 
@@ -27,7 +27,7 @@ def in_folder(folder: Path, *command: object) -> str:
     paths = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     settings = {"LAUNCH_CHECKPOINT_DIR": str(folder / "checkpoints"), "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
     settings[ROOT_VARIABLE] = str(folder)
-    return run(sys.executable, *command, cwd=folder, env=os.environ | settings)
+    return run(*SMALL_PARENT, sys.executable, *command, cwd=folder, env=os.environ | settings)
 
 
 def result_in(output: str) -> Any:
